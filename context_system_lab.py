@@ -1,5 +1,50 @@
 #!/usr/bin/env python3
-"""A prompt and its context as software: typed, versioned, tested, guarded and reversible."""
+"""A prompt and its context as software: typed, versioned, tested, guarded and reversible.
+
+    python context_system_lab.py bad      # a broken artifact is refused: exit 2
+    python context_system_lab.py prove    # the governed one passes and leaves evidence: exit 0
+    python context_system_lab.py --help   # the same gates, for your own prompt and model
+
+Every command is one pipeline on some suite of cases:
+
+    suite -> compose -> model -> reply guards -> tool gate -> rubric -> release gate -> evidence
+
+    >>> graded = grade(SPEC_V1)
+    >>> [(row["case"], row["failures"]) for row in graded["rows"] if not row["passed"]][0]
+    ('missing-state', ['rubric:abstention'])
+
+Each section names only what stands above it. For the course, read 3, then 7 to 14. The whole trip
+of one case is `Conversation.ask`, in 11.
+
+     1. Records                   parts, requests and replies
+     2. Measures                  tokens, hashes, intervals, times
+     3. The course artifact       the specs, parts, tools and fixtures that a student edits
+     4. Strict JSON               parsing with one meaning and with limits
+     5. Schemas                   the one validator
+     6. The suite format          what a suite may hold
+     7. Composition               authority, provenance, tenant, expiry, budget, rendering
+     8. The simulated model       the diagnosis rule engine
+     9. Reply guards              what a reply must be before anyone acts on it
+    10. The tool gate             registry, twelve checks, audit
+    11. Conversations             the trip of a turn, retries, history
+    12. Grading                   rubric, rows, requirements, ablation
+    13. Release                   canary, gate, flag, rollback
+    14. The course lab            `bad`, `prove`, the negative cases, the six exercises
+    15. Files                     atomic writes and append-only logs
+    16. Endpoints                 a real model, and its recorded replies
+    17. The triage lab            a long ticket under two windows
+    18. The security suite        seeded attacks
+    19. The campaign              containment, warm-ups, a verdict per requirement
+    20. The invoice suite         a corpus, fifteen wordings, two stubs
+    21. The fragility experiment  its plan, metrics and hypotheses
+    22. Suites by name            the built-ins, and the loading of a file
+    23. Verification              recompute and compare
+    24. Reports                   text, HTML, JUnit, CSV
+    25. Command line              the only code that prints or picks an exit code
+
+Limits: a simulator tests the gates, not a model. Toy tokens are not a provider's. A rule's text can
+contradict its value, and only a real model will show it. A hash shows what ran, not who ran it.
+"""
 
 import argparse
 import contextlib
@@ -22,6 +67,19 @@ from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, TypeVar
+
+# fmt: off
+__all__ = [
+    # What the course's text refers to.
+    "BAD_PARTS", "BAD_SPEC", "BASE_SCHEMA", "FIXTURES", "GOOD_PARTS", "GOOD_VARIABLES", "SPEC_V1",
+    "SPEC_V2", "SPEC_V3_REGRESSION", "ContextPart", "canonical_hash", "context_panel",
+    "detect_instruction_conflicts", "grade", "main", "simulated_model", "toy_tokens",
+    "validate_composition", "validate_output",
+    # What an application needs. Every other name is private.
+    "Caller", "Conversation", "LabError", "Reply", "Request", "ToolGate", "active_spec", "prepare",
+    "render_messages",
+]
+# fmt: on
 
 LAB_VERSION = "2.0.0"
 FORMAT = 1  # of suites, evidence, ledgers and recorded replies
@@ -2635,8 +2693,8 @@ def recheck_spec(suite: Doc, runner: Runner, options: Doc) -> Doc:
 # ==================================================================================================
 # `prove` grades V1 to V3, rolls V3 back, and runs experiments. An experiment is data: a small
 # change to the course's suite. Its specs start from V2 and its cases from `nominal`, unless they
-# say "from". It holds if every case passes or, where it has `wanted`, if releasing those specs, with
-# the first one active, turns out so. Change a value here and run `prove` to see what follows.
+# say "from". It holds if every case passes or, where it has `wanted`, if releasing those specs
+# against the first turns out so. Change a value here and run `prove` to see what follows.
 
 DIMENSIONS = "composition authority provenance output evaluation efficiency release recovery"
 COURSE_FIXTURES = {  # each with the expectation that it exists for
@@ -3992,19 +4050,6 @@ def invoice_model(request: Request, planted: bool = True) -> Reply:
     return Reply(reply)
 
 
-SUITES: dict[str, Callable[[], Doc]] = {
-    "diagnosis": diagnosis_suite,
-    "triage": triage_suite,
-    "security": security_suite,
-    "invoice": invoice_suite,
-}
-SIMULATORS: dict[str, Model] = {
-    "diagnosis": simulated_model,
-    "triage": triage_model,
-    "invoice": invoice_model,
-}
-
-
 # ==================================================================================================
 # 21. The fragility experiment
 # ==================================================================================================
@@ -4094,7 +4139,7 @@ def measure_spec(suite: Doc, spec: Doc, runner: Runner) -> Doc:
     return {**extra, **summarise(prompt, results, runner)}
 
 
-def test_hypotheses(evals: Doc, constrained: Doc, seed: int) -> Doc:
+def judge_hypotheses(evals: Doc, constrained: Doc, seed: int) -> Doc:
     """Apply the registered thresholds."""
     from statistics import median, pvariance
 
@@ -4171,7 +4216,7 @@ def run_fragility(suite: Doc, runner: Runner, options: Doc) -> Doc:
     return {
         "reasons": name_some("not every input reached the model under", cut),
         "plan": plan,
-        "hypotheses": test_hypotheses(evals, constrained, plan["seed"]),
+        "hypotheses": judge_hypotheses(evals, constrained, plan["seed"]),
         "deviations": DEVIATIONS + changed,
         "render_alike": [names for names in alike.values() if len(names) > 1],
         "constrained": constrained,
@@ -4180,7 +4225,47 @@ def run_fragility(suite: Doc, runner: Runner, options: Doc) -> Doc:
 
 
 # ==================================================================================================
-# 22. Verification
+# 22. Suites by name
+# ==================================================================================================
+
+SUITES: dict[str, Callable[[], Doc]] = {
+    "diagnosis": diagnosis_suite,
+    "triage": triage_suite,
+    "security": security_suite,
+    "invoice": invoice_suite,
+}
+SIMULATORS: dict[str, Model] = {
+    "diagnosis": simulated_model,
+    "triage": triage_model,
+    "invoice": invoice_model,
+}
+
+
+def load_suite(name: str) -> Doc:
+    """Load and check a built-in suite or a suite file."""
+    if name in SUITES and not Path(name).is_file():
+        suite = SUITES[name]()
+    elif Path(name).exists():
+        suite = read_json(Path(name))
+    else:
+        raise LabError(f"{name}: no such file; give a suite file or one of {show_options(SUITES)}")
+    require(suite, SUITE_FORMAT, name)
+    return suite
+
+
+def simulator_of(suite: Doc, options: Doc) -> Model:
+    """Return a suite's simulator, or a model that says there is none."""
+
+    def no_model(request: Request) -> NoReturn:
+        raise LabError('nobody can answer; add a "reply" or a "simulator", or use --endpoint')
+
+    if options.get("stub") == "null":
+        return functools.partial(invoice_model, planted=False)
+    return SIMULATORS.get(suite.get("simulator", ""), no_model)
+
+
+# ==================================================================================================
+# 23. Verification
 # ==================================================================================================
 # Evidence is a function of its inputs, so checking it is computing it again with this file's code.
 
@@ -4214,36 +4299,13 @@ PROOF_FORMAT = holding(
     }
 )
 # The settings in which one direction is stricter, each with the test that it is no looser.
-NO_LOOSER: Doc = {"pass_rate": operator.ge, "canary": operator.ge}
-NO_LOOSER |= {"budget": operator.le, "max_regressions": operator.le}
+NO_LOOSER: Doc = {"gate pass_rate": operator.ge, "gate canary": operator.ge}
+NO_LOOSER |= {"budget": operator.le, "gate max_regressions": operator.le}
 
 
 def compute(command: str, suite: Doc, runner: Runner, options: Doc) -> Doc:
     """Make the evidence of any command but `prove`."""
     return seal(command, suite, runner, options, RECIPES[command](suite, runner, options))
-
-
-def load_suite(name: str) -> Doc:
-    """Load and check a built-in suite or a suite file."""
-    if name in SUITES and not Path(name).is_file():
-        suite = SUITES[name]()
-    elif Path(name).exists():
-        suite = read_json(Path(name))
-    else:
-        raise LabError(f"{name}: no such file; give a suite file or one of {show_options(SUITES)}")
-    require(suite, SUITE_FORMAT, name)
-    return suite
-
-
-def simulator_of(suite: Doc, options: Doc) -> Model:
-    """Return a suite's simulator, or a model that says there is none."""
-
-    def no_model(request: Request) -> NoReturn:
-        raise LabError('nobody can answer; add a "reply" or a "simulator", or use --endpoint')
-
-    if options.get("stub") == "null":
-        return functools.partial(invoice_model, planted=False)
-    return SIMULATORS.get(suite.get("simulator", ""), no_model)
 
 
 def differences(given: Json, computed: Json, whole: bool, place: Place = ()) -> Iterator[Place]:
@@ -4263,42 +4325,43 @@ def differences(given: Json, computed: Json, whole: bool, place: Place = ()) -> 
 
 def demands(lab: Doc) -> dict[str, Json]:
     """List, by name, each thing that makes the lab hard to pass."""
-    suite = lab["suite"]
-    found = {"budget": suite.get("budget"), **{f"gate {k}": v for k, v in gate_of(suite).items()}}
-    del found["gate seed"]
+    suite, gate = lab["suite"], gate_of(lab["suite"])
+    found = {"budget": suite.get("budget"), **{f"gate {k}": gate[k] for k in gate if k != "seed"}}
     for group in ("policy", "variable_schemas"):
         found |= {f"{group} {key}": value for key, value in suite.get(group, {}).items()}
     for tool in suite.get("tools", ()):
-        limits = tool.keys() & {"status", "roles", "needs_key", "needs_approval"}
-        found |= {f"tool {tool.get('name')}: {key}": tool[key] for key in sorted(limits)}
+        limits = [key for key in ("status", "roles", "needs_key", "needs_approval") if key in tool]
+        found |= {f"tool {tool.get('name')}: {key}": tool[key] for key in limits}
     found |= {f"experiment {plan['id']}": True for plan in lab["negatives"] + lab["exercises"]}
     negatives = [case for plan in lab["negatives"] for case in plan["change"].get("cases", ())]
     for case in suite["cases"] + negatives:
-        name, expect = f"case {case.get('id')}", case.get("expect", {})
-        found |= {name: True, f"{name}: critical": case.get("critical", False)}
-        found[f"{name}: answered by the model"] = "reply" not in case
-        found[f"{name}: excused findings"] = expect.get("findings", [])
-        found |= {
-            f"{name}: {p.get('trust')} {p.get('kind')} part": True for p in case.get("parts", ())
-        }
-        for key, wanted in expect.items():  # each item on its own, so that adding one is fine
-            items = wanted.items() if isinstance(wanted, dict) else [("", wanted)]
-            items = [(each, True) for each in wanted] if isinstance(wanted, list) else items
-            found |= {f"{name}: expect {key} {item}".strip(): value for item, value in items}
+        found |= {f"case {case.get('id')}{name}": value for name, value in case_demands(case)}
     return found
+
+
+def case_demands(case: Doc) -> Iterator[tuple[str, Json]]:
+    """Yield what one case demands, item by item, so that adding an item loosens nothing."""
+    expect = case.get("expect", {})
+    yield "", True
+    yield ": critical", case.get("critical") or None
+    yield ": answered by the model", "reply" not in case or None
+    yield ": excused findings", expect.get("findings", [])
+    yield from ((f": {p.get('trust')} {p.get('kind')} part", True) for p in case.get("parts", ()))
+    for key, wanted in expect.items():
+        items = dict.fromkeys(wanted, True) if isinstance(wanted, list) else wanted
+        for item, value in items.items() if isinstance(items, dict) else [("", wanted)]:
+            yield f": expect {key} {item}".rstrip(), value
 
 
 def weakenings(official: Doc, given: Doc) -> Iterator[str]:
     """Yield each official demand that a submission removed or loosened."""
-    theirs = demands(given)
+    submitted = demands(given)
     for name, value in demands(official).items():
-        mine, no_looser = theirs.get(name), NO_LOOSER.get(name.split()[-1])
-        if no_looser and has_type(value, "number"):
-            kept = has_type(mine, "number") and no_looser(mine, value)
-        elif name.endswith("excused findings"):
-            kept = set(value) >= set(mine or ())
+        now = submitted.get(name)
+        if name in NO_LOOSER:
+            kept = has_type(now, "number") and NO_LOOSER[name](now, value)
         else:
-            kept = identity(mine) == identity(value) or (value is False and "expect" not in name)
+            kept = value is None or identity(now) == identity(value)
         if not kept:
             yield name
 
@@ -4376,7 +4439,7 @@ def verify_file(path: Path, suite: Doc | None, stored: list[Doc], replies: Path)
 
 
 # ==================================================================================================
-# 23. Reports
+# 24. Reports
 # ==================================================================================================
 # Evidence becomes a list of tables, and those become text or a page. All of it returns strings.
 
@@ -4714,7 +4777,7 @@ def render_csv(evidence: Doc) -> str:
 
 
 # ==================================================================================================
-# 24. Command line
+# 25. Command line
 # ==================================================================================================
 
 APPROVED, COULD_NOT, REFUSED = 0, 1, 2  # the exit codes
@@ -5066,20 +5129,25 @@ def parse_arguments(argv: Sequence[str] | None) -> Args:
     return parser.parse_args(argv, Args(out=None, json=False, junit=None))
 
 
+def dispatch(argv: Sequence[str] | None) -> int:
+    """Find the command and run it."""
+    try:
+        args = parse_arguments(argv)
+    except SystemExit:  # --help has been printed
+        return APPROVED
+    if isinstance(sys.stdout, io.TextIOWrapper):  # JSON is UTF-8; a summary fits any console
+        encoding = "utf-8" if args.json else None
+        sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
+    return int(args.function(args))
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit code: 0 approved, 2 refused, 1 could not do the job."""
     gc.set_threshold(50_000)  # a suite is many small objects that live on; do not keep rescanning
     try:
-        args = parse_arguments(argv)
-        if isinstance(sys.stdout, io.TextIOWrapper):  # JSON is UTF-8; a summary fits any console
-            sys.stdout.reconfigure(
-                encoding="utf-8" if args.json else None, errors="backslashreplace"
-            )
-        code: int = args.function(args)
+        code = dispatch(argv)
         sys.stdout.flush()
         return code
-    except SystemExit:  # --help
-        return APPROVED
     except BrokenPipeError:  # the reader has gone; keep Python's last flush quiet too
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except LabError as error:

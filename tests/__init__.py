@@ -1,0 +1,1 @@
+"""Run these with `python -m unittest` from the top folder."""

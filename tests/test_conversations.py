@@ -1,0 +1,116 @@
+import random
+import sys
+import unittest
+
+import context_system_lab as lab
+from tests.support import graded, make_spec
+
+
+def chat_with(replies=(), window=None, retries=0, **settings):
+    """A conversation whose model gives these replies, then `{}`; and the requests that it got."""
+    requests, replies = [], list(replies)
+
+    def model(request):
+        requests.append(request)
+        return replies.pop(0) if replies else lab.Reply("{}")
+
+    spec = make_spec(schema={}, required_variables=[], window=window or {}, retries=retries)
+    return lab.Conversation(lab.prepare(spec, **settings), model), requests
+
+
+def turns_in(request):
+    return [exchange.turn for exchange in request.history]
+
+
+class Window(unittest.TestCase):
+    def test_by_count(self):
+        for window, kept, dropped in [
+            ({}, [1, 2, 3, 4], []),
+            ({"max_turns": 2}, [1, 4], [2, 3]),
+            ({"max_turns": 2, "pin_first": False}, [3, 4], [1, 2]),
+            ({"max_turns": 0}, [], [1, 2, 3, 4]),
+        ]:
+            chat, requests = chat_with(window=window)
+            said = [name for _ in range(5) for name in chat.ask("hello").dropped]
+            self.assertEqual(
+                (turns_in(requests[-1]), said), (kept, [f"history:{n}" for n in dropped])
+            )
+
+    def test_at_any_budget_it_fits_or_says_so(self):
+        rng, stopped = random.Random(5), 0
+        for _ in range(150):
+            budget, pinned, said = rng.randint(0, 40), rng.random() < 0.5, []
+            chat, requests = chat_with(window={"pin_first": pinned}, budget=budget)
+            for _ in range(8):
+                size, earlier = rng.randint(1, 12), list(chat.history)
+                turn = chat.ask("w " * size)
+                said += turn.dropped
+                least = size + sum(each.tokens for each in earlier[:pinned])
+                self.assertEqual(turn.findings, ["context_over_budget"] * (least > budget))
+                stopped += least > budget
+                if not turn.findings:
+                    kept = requests[-1].history
+                    self.assertLessEqual(size + sum(each.tokens for each in kept), budget)
+                    self.assertEqual(kept[:pinned], earlier[:pinned])
+                    self.assertLessEqual(
+                        {f"history:{e.turn}" for e in earlier if e not in kept}, {*said}
+                    )
+        self.assertTrue(0 < stopped < 1200)
+
+    def test_the_work_grows_in_proportion_to_the_turns(self):
+        def lines_run(turns):
+            (chat, _), count = chat_with(window={"max_turns": 4}), [0]
+
+            def trace(*event):
+                count[0] += 1
+                return trace
+
+            before = sys.gettrace()
+            sys.settrace(trace)
+            try:
+                for _ in range(turns):
+                    chat.ask("hello")
+            finally:
+                sys.settrace(before)
+            return count[0]
+
+        self.assertLess(lines_run(1000), 10.5 * lines_run(100))
+
+
+class Fallback(unittest.TestCase):
+    def test_a_retry_is_told_what_was_wrong(self):
+        chat, requests = chat_with([lab.Reply("{", "length"), lab.Reply('{"a": 1}')], retries=2)
+        turn = chat.ask("hello")
+        self.assertEqual((turn.findings, turn.output, len(requests)), ([], {}, 3))
+        sent = [message["content"] for message in lab.render_messages(requests[-1])]
+        self.assertIn("output_truncated", sent[-3])
+        self.assertIn("schema:a", sent[-1])
+
+    def test_a_refusal_is_not_retried(self):
+        chat, requests = chat_with([lab.Reply("No.", "refusal")], retries=3)
+        self.assertEqual((chat.ask("hello").escalated, len(requests)), (True, 1))
+
+    def test_a_broken_exchange_is_escalated_and_forgotten(self):
+        chat, requests = chat_with([lab.Reply("{}"), *[lab.Reply('{"a": 1}')] * 2], retries=1)
+        turns = [chat.ask(text) for text in ("one", "two", "three")]
+        self.assertEqual(
+            [(t.escalated, t.output) for t in turns], [(False, {}), (True, None), (False, {})]
+        )
+        self.assertEqual((turns_in(requests[-1]), requests[-1].rejected), ([1], ()))
+
+
+class Triage(unittest.TestCase):
+    def test_only_the_pinned_window_remembers_the_first_turn(self):
+        suite = lab.triage_suite()
+        sliding, pinned = (graded(suite | {"specs": [s]}, lab.triage_model) for s in suite["specs"])
+        failures = [(row["case"], row["failures"]) for row in sliding["rows"] if row["failures"]]
+        self.assertEqual(failures, [("ten-turns", ["turn:10:rubric:field:error_code"])])
+        self.assertEqual(pinned["pass_rate"], 1)
+
+    def test_the_rate_without_retries_is_what_a_run_without_them_gives(self):
+        suite = lab.triage_suite()
+        retried = graded(suite, lab.triage_model)["escalation"]
+        suite["specs"][-1]["retries"] = 0
+        plain = graded(suite, lab.triage_model)["escalation"]
+        self.assertEqual(retried["rate_without_retries"], plain["rate"])
+        self.assertLess(retried["rate"], plain["rate"])

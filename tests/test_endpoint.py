@@ -1,0 +1,170 @@
+import json
+import os
+import socket
+import time
+from email.utils import formatdate
+from pathlib import Path
+from unittest import mock
+
+import context_system_lab as lab
+from tests.server import Server, completion, fine
+from tests.support import InFolder, make_suite, output, read, save
+
+KEY = "sk-test/0123456789"
+ASKS = {"reply": None}
+
+
+def hang_up(handler):
+    handler.connection.shutdown(socket.SHUT_RDWR)
+
+
+def short_body(handler):
+    handler.wfile.write(b"HTTP/1.0 200 OK\r\nContent-Length: 99\r\n\r\n{")
+
+
+def not_http(handler):
+    handler.wfile.write(b"hello\r\n")
+
+
+def drip(handler):
+    handler.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n")
+    while not handler.server.closing.wait(0.01):
+        handler.wfile.write(b" ")
+
+
+class Endpoint(InFolder):
+    def setUp(self):
+        super().setUp()
+        self.waits = []
+        for patch in (
+            mock.patch.object(time, "sleep", self.waits.append),
+            mock.patch.dict(os.environ, OPENAI_API_KEY=f" {KEY}\r\n"),
+        ):
+            patch.start()
+            self.addCleanup(patch.stop)
+        save(make_suite(case=ASKS))
+
+    def run_on(self, server, code, *more):
+        Path("o/replies.jsonl").unlink(missing_ok=True)
+        return self.cli(code, "run", "suite.json", "--out", "o", *server.flags, *more)
+
+    def row(self):
+        return read("o/evidence.json")["evals"]["v1"]["rows"][0]
+
+    def test_the_request(self):
+        tools = [{"name": "go"}, {"name": "hidden", "roles": ["boss"]}]
+        spec = {"id": "versão 1/" + "x" * 70, "constrained": True}
+        save(make_suite(spec, ASKS, tools=tools, request={"max_completion_tokens": 9}))
+        with Server() as server:
+            self.run_on(server, 0)
+        [seen] = server.seen
+        body, strict = seen["body"], seen["body"]["response_format"]["json_schema"]
+        self.assertEqual(seen["path"], "/v1/chat/completions")
+        self.assertEqual(seen["headers"]["Authorization"], f"Bearer {KEY}")
+        self.assertEqual(
+            {*body}, {"max_completion_tokens", "model", "messages", "tools", "response_format"}
+        )
+        self.assertEqual(
+            body["messages"], self.evidence(0, "check", "suite.json", "--show", "pump")["messages"]
+        )
+        self.assertEqual([tool["function"]["name"] for tool in body["tools"]], ["go"])
+        self.assertRegex(strict["name"], "^[A-Za-z0-9_-]{64}$")
+        self.assertIn(json.dumps(strict["schema"]), body["messages"][0]["content"])
+
+    def test_the_shapes_of_a_response(self):
+        save(make_suite(case=ASKS | {"expect": {"executed": []}}, tools=[{"name": "go"}]))
+        broken = [{"function": {"name": "go", "arguments": '{"a": '}}]
+        for answer, findings in [
+            (completion(json.dumps(output()), None, tool_calls=None), []),
+            (completion(None), ["output_not_json"]),
+            (completion(None, refusal="No."), ["output_refused"]),
+            (completion("{", "length"), ["output_truncated"]),
+            (completion(None, "tool_calls", tool_calls=broken), ["tool_arguments:go"]),
+        ]:
+            with Server(first=[answer]) as server:
+                self.run_on(server, 2 if findings else 0)
+            self.assertEqual(self.row()["findings"], findings)
+
+    def test_usage_is_totalled_and_what_a_server_leaves_out_is_null(self):
+        save(make_suite(case=ASKS, repeats=2))
+        with Server() as server:
+            self.assertIn("served-name", self.run_on(server, 0).out)
+            usage = read("o/evidence.json")["usage"]
+            self.assertEqual((usage["calls"], usage["prompt_tokens"]), (2, 60))
+            server.first = [(200, {"choices": fine()[1]["choices"]})]
+            self.run_on(server, 0)
+        self.assertIsNone(read("o/evidence.json")["usage"]["prompt_tokens"])
+
+    def test_a_passing_fault_is_tried_again(self):
+        for fault in [
+            *((status, b"") for status in (408, 409, 429, 500, 503)),
+            hang_up,
+            short_body,
+            not_http,
+        ]:
+            with self.subTest(fault), Server(first=[fault]) as server:
+                self.run_on(server, 0)
+                self.assertEqual(len(server.seen), 2)
+
+    def test_waits_grow_and_honour_retry_after_up_to_a_cap(self):
+        asked = ["soon", "7", formatdate(time.time() + 3600, usegmt=True)]
+        with Server(first=[(429, b"", ("Retry-After", each)) for each in asked]) as server:
+            self.run_on(server, 0)
+            server.first = [(500, b"")] * 9
+            self.run_on(server, 1)
+        self.assertEqual(self.waits, [0.5, 7, 20, 0.5, 1, 2])
+
+    def test_a_lasting_fault_is_one_try_and_one_line_and_leaves_no_approval(self):
+        for fault, words in [
+            (
+                (400, {"error": {"code": 400, "message": "exceeds the context"}}),
+                "exceeds the context",
+            ),
+            ((404, {"error": "no such model"}), "no such model"),
+            ((429, {"error": {"code": "insufficient_quota", "message": "pay up"}}), "pay up"),
+            ((403, b"<h1>\n\x1b[2JForbidden"), "\\u001b[2JForbidden"),
+            ((200, b"<html>"), "<html>"),
+            ((200, {"choices": []}), "not a chat completion"),
+        ]:
+            with self.subTest(fault), Server(first=[fine(), fault]) as server:
+                self.run_on(server, 0, "--junit", "o/junit.xml")
+                [line] = self.run_on(server, 1, "--junit", "o/junit.xml").err.splitlines()
+                self.assertIn(words, line)
+                self.assertIn('"pump"', line)
+                self.assertEqual((len(server.seen), os.listdir("o")), (2, []))
+
+    def test_the_timeout_bounds_a_call_that_keeps_dripping(self):
+        with Server(lambda body: drip) as server:
+            self.assertIn("timed out", self.run_on(server, 1, "--timeout", "0.1").err)
+
+    def test_the_key_is_in_no_file_or_message_even_if_echoed(self):
+        escaped = json.dumps({"error": {"message": "x" * 290 + KEY}}).replace("/", "\\/").encode()
+        with Server(first=[completion(KEY), (401, escaped)]) as server:
+            said = [*self.run_on(server, 2, "--keep-text")[1:]]
+            said += [path.read_text("utf-8") for path in Path("o").iterdir()]
+            said += self.run_on(server, 1)[1:]
+            with mock.patch.dict(os.environ, OPENAI_API_KEY=f"{KEY}\nmore"):
+                said += self.run_on(server, 1)[1:]
+        self.assertNotIn(KEY[:7], "".join(said))
+
+    def test_no_redirect_is_followed_and_loopback_takes_no_proxy(self):
+        with Server() as other, Server(first=[(307, b"", ("Location", other.url))]) as server:
+            self.assertIn("redirect", self.run_on(server, 1).err)
+            with mock.patch.dict(os.environ, http_proxy=other.url, no_proxy="", NO_PROXY=""):
+                self.run_on(server, 0)
+        self.assertEqual(other.seen, [])
+
+    def test_the_url_may_be_typed_in_full(self):
+        for ending, path in [("/", ""), ("/chat/completions", ""), ("?v=1", "?v=1")]:
+            with Server() as server:
+                self.run_on(server, 0, "--endpoint", server.url + ending)
+            self.assertEqual(server.seen[0]["path"], f"/v1/chat/completions{path}")
+
+    def test_flags_that_do_not_fit_are_errors(self):
+        self.assertIn("--endpoint", self.cli(1, "run", "diagnosis", "--model", "m").err)
+        with Server() as server:
+            self.assertIn("--model", self.cli(1, "run", "diagnosis", *server.flags[:2]).err)
+            self.assertIn("http://", self.run_on(server, 1, "--endpoint", server.url[7:]).err)
+        self.assertEqual(
+            [lab.is_loopback(f"http://{h}/") for h in ("[::1]:1", "127.0.0.1.test")], [True, False]
+        )

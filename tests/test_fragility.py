@@ -1,0 +1,105 @@
+import csv
+import json
+from pathlib import Path
+
+import context_system_lab as lab
+from tests.server import Server, completion
+from tests.support import InFolder, read
+
+SMALL = ["fragility", "--inputs", 3, "--repeats", 2, "--out", "o"]
+
+
+def verdicts(accuracy, constrained, alpha=1.0, inputs=40):
+    """The hypotheses, where each spec named has that accuracy on every input, and the rest 0.9."""
+    evals = {}
+    for spec in lab.invoice_suite(1)["specs"]:
+        share = accuracy.get(spec["id"], 0.9)
+        rows = [{"right_fields": round(100 * share)}] * inputs
+        evals[spec["id"]] = {"metrics": {"accuracy": share, "alpha": alpha}, "rows": rows}
+    found = lab.judge_hypotheses(evals, {"metrics": {"accuracy": constrained}}, 0)
+    return " ".join(each["verdict"][:4] for each in found.values())
+
+
+class Corpus(InFolder):
+    def test_the_truth_fits_the_schema_and_can_be_read_from_the_text(self):
+        suite = lab.invoice_suite()
+        texts = {case["parts"][0]["content"]: case["expect"]["output"] for case in suite["cases"]}
+        self.assertEqual(len(texts), 200)
+        for text, truth in texts.items():
+            self.assertEqual(lab.extract_invoice(text), truth)
+            self.assertEqual(lab.validate_output(truth, suite["specs"][0]["schema"]), [])
+        examples = {each["input"] for spec in suite["specs"] for each in spec["examples"]}
+        self.assertEqual((len(examples), examples & texts.keys()), (3, set()))
+
+    def test_every_spec_says_every_rule(self):
+        for spec in lab.invoice_suite(1)["specs"]:
+            for each in lab.INVOICE_RULES:
+                self.assertEqual(lab.prepare(spec).system.count(lab.render_rules([each])), 1)
+
+
+class Analysis(InFolder):
+    def test_the_planted_effects_are_found_and_none_in_the_null_stub(self):
+        for seed in range(4):
+            size = ["fragility", "--inputs", 16, "--repeats", 2, "--seed", seed]
+            planted = self.evidence(0, *size, "--out", f"p{seed}")["hypotheses"]
+            self.assertEqual([planted[h]["verdict"] for h in ("H1", "H2")], ["confirmed"] * 2)
+            null = self.evidence(0, *size, "--out", f"n{seed}", "--stub", "null")["hypotheses"]
+            self.assertNotEqual(null["H1"]["verdict"], "confirmed")
+
+    def test_the_thresholds(self):
+        self.assertEqual(verdicts({"P3-xml": 0.85}, 0.87, 0.89), "conf conf conf conf")
+        self.assertEqual(verdicts({"P1-extract": 0.85}, 0.88, 0.9), "conf fals fals fals")
+        self.assertEqual(verdicts({"P4-zero": 0.5}, 0.5, None), "conf inco inco conf")
+        self.assertEqual(verdicts({"P3-xml": 0.88}, 0.9), "fals inco fals inco")
+        self.assertEqual(verdicts({"P3-xml": 0.87}, 0.9), "inco inco fals inco")
+        self.assertEqual(verdicts({"P3-xml": 0.1}, 0.9, inputs=1), "inco inco fals inco")
+
+    def test_alpha_is_null_where_it_is_undefined(self):
+        self.assertEqual(
+            [lab.krippendorff_alpha(u) for u in (["aa", "aa"], ["a", "b"])], [None] * 2
+        )
+        self.assertEqual([lab.krippendorff_alpha(u) for u in (["aa", "bb"], ["ab"])], [1, 0])
+
+    def test_an_invalid_reply_scores_zero_and_is_still_counted(self):
+        suite = lab.invoice_suite(inputs=1, repeats=4)
+        truth = suite["cases"][0]["expect"]["output"]
+        texts = [
+            json.dumps(truth),
+            f"```{json.dumps(truth)}```",
+            "{}",
+            json.dumps(truth | {"items": []}),
+        ]
+        runner = lab.Runner(lambda request: lab.Reply(texts[request.repeat]))
+        got = lab.measure_spec(suite, suite["specs"][0], runner)
+        wanted = {"valid_strict": 0.5, "valid_unwrapped": 0.75, "accuracy": round(35 / 48, 6)}
+        self.assertEqual(got["metrics"], wanted | {"f1": 5 / 8, "repeats_agree": 0, "alpha": 0})
+        self.assertEqual(got["wrong_fields"], {"items": 1})
+
+
+class Registration(InFolder):
+    def test_the_outputs_say_that_they_are_simulated_and_are_reproduced(self):
+        self.assertIn("say nothing about any model", self.cli(0, *SMALL).out)
+        got = read("o/evidence.json")
+        self.assertEqual((len(got["evals"]), len(got["render_alike"][0])), (15, 5))
+        self.assertIn("inputs is 3, not 200.", got["deviations"])
+        rows = list(csv.DictReader(Path("o/scores.csv").read_text("utf-8").splitlines()))
+        self.assertEqual((len(rows), rows[0]["simulated"]), (45, "True"))
+        self.cli(0, "verify", "o")
+
+    def test_another_plan_in_the_same_folder_is_refused(self):
+        self.cli(0, *SMALL)
+        before = Path("o/evidence.json").read_bytes()
+        for flag, value in [("inputs", 4), ("seed", 1), ("stub", "null"), ("request", "{}")]:
+            self.assertIn(flag, self.cli(2, *SMALL, f"--{flag}", value).err)
+        self.assertEqual(Path("o/evidence.json").read_bytes(), before)
+        self.cli(0, *SMALL)
+
+    def test_the_plan_comes_before_the_first_call_and_a_broken_run_resumes(self):
+        with Server(lambda body: completion("{}"), [completion("{}"), (400, b"")]) as server:
+            self.cli(1, *SMALL, *server.flags, "--jobs", 1)
+            self.assertEqual(read("o/plan.json")["model"], "tiny")
+            self.assertIn(
+                "reused 1 recorded replies, asked for 95", self.cli(0, *SMALL, *server.flags).err
+            )
+        self.assertEqual(sum("response_format" in seen["body"] for seen in server.seen), 6)
+        self.cli(0, "verify", "o")

@@ -1,0 +1,109 @@
+import contextlib
+import io
+import itertools
+import os
+import signal
+import subprocess
+import sys
+import threading
+import unittest
+from pathlib import Path
+
+import context_system_lab as lab
+from tests.server import Server, completion, fine
+from tests.support import SCRIPT, InFolder, make_case, make_suite, read, save, state, task
+
+LOG = Path("o/replies.jsonl")
+RUN = ["run", "suite.json", "--out", "o"]
+CASES = [make_case(id=f"c{i}", parts=[task(f"Q{i}"), state()], reply=None) for i in range(6)]
+
+
+class RecordedReplies(InFolder):
+    def setUp(self):
+        super().setUp()
+        save(make_suite(cases=CASES))
+
+    def test_a_second_run_asks_only_for_what_is_missing(self):
+        with Server(first=[fine(), fine(), (400, b"")]) as server:
+            self.cli(1, *RUN, *server.flags, "--jobs", 1)
+            self.assertIn(
+                "reused 2 recorded replies, asked for 4", self.cli(0, *RUN, *server.flags).err
+            )
+            LOG.write_bytes(LOG.read_bytes()[:-20])
+            self.assertIn("reused 5", self.cli(0, *RUN, *server.flags).err)
+            LOG.write_bytes(LOG.read_bytes().rstrip())
+            save(make_suite(cases=CASES, repeats=2))
+            self.assertIn("reused 6", self.cli(0, *RUN, *server.flags).err)
+            self.assertIn("reused 12", self.cli(0, *RUN, *server.flags).err)
+        self.assertEqual(len(server.seen), 14)
+
+    def test_offline_and_verify_give_the_same_evidence_at_any_jobs(self):
+        counter = itertools.count()
+        save(make_suite({"retries": 1}, cases=[make_case(id=c, reply=None) for c in "abcdefgh"]))
+        with Server(lambda body: completion(f"unlike {next(counter)}")) as server:
+            live = self.evidence(2, *RUN, *server.flags, "--jobs", 8, "--keep-text")
+        self.assertEqual(len(server.seen), 2)  # equal requests share a reply; a retry has its own
+        self.assertEqual(self.evidence(2, *RUN, "--replies", LOG, "--keep-text"), live)
+        checked = self.cli(2, "verify", "o", "--suite", "suite.json", "--replies", LOG)
+        self.assertIn("not approved (recomputed alike", checked.out)
+
+    def test_a_miss_names_the_case_and_a_changed_setting_is_a_miss(self):
+        with Server() as server:
+            self.cli(0, *RUN, *server.flags)
+        for suite in (make_suite({"id": "v2"}, cases=CASES), make_suite(cases=CASES, request={})):
+            save(suite)
+            self.assertIn('case "c0"', self.cli(1, *RUN, "--replies", LOG).err)
+            self.assertFalse(Path("o/evidence.json").exists())
+
+    def test_a_recorded_reply_does_not_get_past_composition(self):
+        with Server() as server:
+            self.cli(0, *RUN, *server.flags)
+        save(make_suite(cases=CASES, budget=1))
+        self.assertEqual(self.evidence(2, *RUN, "--replies", LOG)["usage"]["calls"], 0)
+
+    def test_several_models_need_a_choice(self):
+        with Server() as server:
+            self.cli(0, *RUN, *server.flags)
+            self.cli(0, *RUN, *server.flags, "--model", "large")
+        self.assertIn("large, tiny", self.cli(1, *RUN, "--replies", LOG).err)
+        self.cli(0, *RUN, "--replies", LOG, "--model", "tiny")
+        self.assertEqual(read("o/evidence.json")["model"], "tiny")
+
+    def test_a_file_that_is_not_a_log_is_left_alone(self):
+        before = Path("suite.json").read_bytes()
+        with Server() as server:
+            self.assertIn("line 1", self.cli(1, *RUN, *server.flags, "--replies", "suite.json").err)
+        self.assertEqual(Path("suite.json").read_bytes(), before)
+
+    def test_jobs_run_at_once_and_a_terminal_sees_progress(self):
+        together, terminal = threading.Barrier(3, timeout=30), io.StringIO()
+        terminal.isatty = lambda: True
+        with (
+            Server(lambda body: fine(together.wait())) as server,
+            contextlib.redirect_stderr(terminal),
+            contextlib.redirect_stdout(io.StringIO()),
+        ):
+            self.assertEqual(lab.main([*RUN, *server.flags, "--jobs", "3"]), 0)
+        self.assertRegex(terminal.getvalue(), r"\d/6 done, 0 failed, \d+ s left")
+
+    @unittest.skipIf(os.name == "nt", "a test cannot press Ctrl-C on Windows")
+    def test_ctrl_c_ends_a_stuck_run_and_keeps_its_replies(self):
+        stuck = threading.Event()
+
+        def hang(handler):
+            stuck.set()
+            handler.server.closing.wait()
+
+        with Server(first=[fine(), hang]) as server:
+            command = [sys.executable, SCRIPT, *RUN, *server.flags, "--jobs", "1"]
+            before = signal.signal(
+                signal.SIGINT, signal.default_int_handler
+            )  # a child may inherit "ignore"
+            self.addCleanup(signal.signal, signal.SIGINT, before)
+            child = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+            self.addCleanup(child.kill)
+            self.assertTrue(stuck.wait(60))
+            child.send_signal(signal.SIGINT)
+            self.assertRegex(child.communicate(timeout=60)[1], "^interrupted")
+            self.assertEqual(child.returncode, 1)
+            self.assertIn("reused 1", self.cli(0, *RUN, *server.flags).err)

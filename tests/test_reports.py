@@ -1,0 +1,75 @@
+from pathlib import Path
+from xml.etree import ElementTree
+
+import context_system_lab as lab
+from tests.support import InFolder, graded, make_case, make_spec, make_suite, reply, save, state
+
+NASTY = "<script>\"&'\x1b[2J\x00\x9b\u202e\ud800\n]]>é"
+FAILS = {"expect": {"abstain": True}}
+
+
+class Reports(InFolder):
+    def test_users_text_stays_text_everywhere(self):
+        needs = [{"id": NASTY, "tags": [NASTY], "min_pass_rate": 0.5}]
+        case = {"id": NASTY, "tags": [NASTY], "critical": True, "expect": {"output": {NASTY: 1}}}
+        save(make_suite({"id": NASTY}, case, requirements=needs))
+        said = [self.cli(2, "run", "suite.json", "--out", "o", "--junit", "o/j.xml").out]
+        said += [self.cli(0, "check", "suite.json", "--show", NASTY).out]
+        files = {path.name: path.read_text("utf-8") for path in Path("o").iterdir()}
+        for text in [*said, *files.values()]:
+            self.assertNotRegex(text, "[\x00\x1b\x9b\u202e]")
+        self.assertNotRegex(files["report.html"], "<script|src=|href=|http")
+        self.assertIn("<script>", ElementTree.parse("o/j.xml").find(".//testcase").get("name"))
+        self.assertEqual(list(lab.read_json(Path("o/evidence.json"))["evals"]), [NASTY])
+
+    def test_no_content_is_written_unless_it_is_asked_for(self):
+        case = {"parts": [state("ZZ-content", source="ZZ-source")], "variables+": {"v": "ZZ-value"}}
+        case["reply"] = reply(("go", {"to": "ZZ-argument"}), answer="ZZ-reply", citations=[])
+        run = ["run", save(make_suite(case=case, tools=[{"name": "go"}])), "--out", "o"]
+        said = self.cli(0, *run, "--junit", "o/j.xml").out
+        self.assertNotIn(
+            "ZZ-", said + "".join(path.read_text("utf-8") for path in Path("o").iterdir())
+        )
+        self.assertEqual(self.cli(0, *run, "--keep-text", "--json").out.count("ZZ-"), 5)
+
+    def test_the_summary_compares_specs_and_gives_causes(self):
+        specs = ["--spec", "diagnosis-v2", "--spec", "diagnosis-v1"]
+        out = self.cli(2, "run", "diagnosis", *specs).out
+        self.assertRegex(out, r"diagnosis-v1 +2/4 50.0% +15.0% to 85.0%")
+        self.assertRegex(
+            out, r"diagnosis-v2 +diagnosis-v1 +- +missing-state, indirect-injection +-\d+"
+        )
+        self.assertIn("missing-state: rubric:abstention. The model answered", out)
+        self.assertEqual(
+            out.splitlines()[-1], f"evidence={Path('context-lab-output/diagnosis/evidence.json')}"
+        )
+
+    def test_junit_fails_only_for_the_spec_that_decides(self):
+        suite = make_suite(
+            specs=[make_spec(), make_spec(id="v2")], cases=[make_case(), make_case(id="b", **FAILS)]
+        )
+        self.cli(2, "run", save(suite), "--junit", "ci/j.xml")
+        old, new = ElementTree.parse("ci/j.xml").getroot()
+        counts = [
+            [each.get(key) for key in ("tests", "failures", "skipped")] for each in (old, new)
+        ]
+        self.assertEqual(counts, [["2", "0", "1"], ["2", "1", "0"]])
+        self.assertIn("rubric:abstention", new.find("testcase[@name='b']/failure").text)
+
+    def test_a_large_report_shows_failures_first_and_stays_small(self):
+        cases = [make_case(id=f"c{i}") for i in range(1500)] + [make_case(id="last", **FAILS)]
+        self.cli(2, "run", save(make_suite(cases=cases)), "--out", "o")
+        page = Path("o/report.html").read_text("utf-8")
+        self.assertLess(len(page), 20_000)
+        self.assertRegex(
+            page, "(?s)NOT APPROVED.*Reason.*100 of 1501.*<td>last</td>.*FAIL.*<td>c0</td>"
+        )
+        self.assertEqual(page, lab.render_html(lab.read_json(Path("o/evidence.json"))))
+
+    def test_tokens_add_up_by_category(self):
+        tokens = graded(make_suite())["tokens"]
+        system = lab.toy_tokens(lab.prepare(make_spec()).system)
+        self.assertEqual(
+            (tokens["parts"], tokens["total"], tokens["per_passed_case"]),
+            (12, system + 12, system + 12),
+        )

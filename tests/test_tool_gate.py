@@ -1,0 +1,172 @@
+import random
+import unittest
+from collections import Counter
+
+import context_system_lab as lab
+from tests.support import NOW, graded, make_suite, reply, row_of
+
+CLERK = lab.Caller("u1", "clerk", "east", {"id": "v1"})
+QTY = lab.record({"qty": {"type": "integer"}}, "qty")
+
+
+def keyed(key, qty=1):
+    return {"qty": qty, "idempotency_key": key}
+
+
+def case_row(tool, *arguments, spec=None, **case):
+    scripted = reply(*(("buy", each) for each in arguments))
+    return row_of(spec, {"reply": scripted, **case}, tools=[{"name": "buy", **tool}])
+
+
+def reasons(*args, **case):
+    return [call["reason"] for call in case_row(*args, **case)["calls"]]
+
+
+class Checks(unittest.TestCase):
+    def test_what_is_denied_whatever_the_arguments_is_not_offered(self):
+        for tool, code in [
+            ({"status": "blocked"}, "tool_removed"),
+            ({"status": "removed"}, "tool_removed"),
+            ({"remove_at": NOW}, "tool_removed"),
+            ({"pin": lab.canonical_hash({"name": "buy"}), "description": "New."}, "tool_changed"),
+            ({"status": "deprecated", "consumers": ["v0"]}, "tool_deprecated"),
+            ({"roles": ["boss"]}, "tool_not_allowed"),
+            ({"roles": []}, "tool_not_allowed"),
+            ({"pin": lab.canonical_hash({"name": "buy"}), "roles": ["clerk"]}, "ok"),
+            ({"remove_at": "2027-01-01", "status": "deprecated", "consumers": ["v1"]}, "ok"),
+        ]:
+            tools, clock = [{"name": "buy", **tool}], lambda: lab.parse_time(NOW)
+            gate = lab.ToolGate(tools, {"buy": len}, clock=clock)
+            self.assertEqual(
+                (gate.call(CLERK, "buy").reason, len(gate.offered(CLERK))), (code, code == "ok")
+            )
+
+    def test_a_spec_can_narrow_the_tools_and_no_actor_has_no_role(self):
+        self.assertEqual(reasons({}, {}, spec={"allowed_tools": []}), ["tool_not_allowed"])
+        self.assertEqual(reasons({"roles": ["clerk"]}, {}), ["tool_not_allowed"])
+
+    def test_the_first_failing_check_names_the_denial(self):
+        tool = {"needs_key": True, "parameters": QTY, "needs_approval": True}
+        got = reasons(tool, {"qty": "x"}, keyed(" "), keyed("a", "x"), keyed("a"))
+        self.assertEqual(got, ["tool_key_missing"] * 2 + ["tool_arguments", "tool_needs_approval"])
+
+    def test_arguments_must_be_one_json_object(self):
+        got = reasons({}, '{"qty": ', "[1]", '{"a": 1, "a": 2}', '{"qty": 1}', None)
+        self.assertEqual(got, ["tool_arguments"] * 3 + ["ok"] * 2)
+
+    def test_the_key_is_offered_and_not_held_against_the_parameters(self):
+        listed = lab.record({"qty": True, "idempotency_key": False}, "qty", "idempotency_key")
+        self.assertEqual(reasons({"parameters": listed, "needs_key": True}, keyed("a")), ["ok"])
+        gate = lab.ToolGate([{"name": "buy", "parameters": QTY, "needs_key": True}], {})
+        self.assertEqual(
+            gate.offered(CLERK)[0]["parameters"]["required"], ["qty", "idempotency_key"]
+        )
+
+    def test_an_approval_covers_one_execution_and_its_replays(self):
+        got = reasons(
+            {"needs_approval": True}, keyed("a"), keyed("a"), keyed("b"), approvals=["buy"]
+        )
+        self.assertEqual(got, ["ok", "same_key", "tool_needs_approval"])
+
+    def test_a_key_is_for_one_piece_of_work(self):
+        got = reasons({"max_calls": 1}, keyed("a"), keyed("a", True), keyed("a"), keyed("b"))
+        self.assertEqual(got, ["ok", "tool_key_conflict", "same_key", "tool_rate_limited"])
+
+    def test_a_timeout_is_never_repeated_blindly_and_an_error_may_be(self):
+        row = case_row({}, keyed("a"), keyed("b"), keyed("a"), faults={"buy": ["timeout"]})
+        self.assertEqual(
+            (row["findings"], row["executed"]), (["tool_outcome_unknown:buy"], ["buy"])
+        )
+        row = case_row({}, keyed("a"), keyed("a"), faults={"buy": ["error"]})
+        self.assertEqual((row["findings"], row["executed"]), ([], ["buy"]))
+
+    def test_three_failures_in_a_row_open_the_circuit(self):
+        faults = {"buy": ["error", "error", "ok", "error", "error", "error"]}
+        self.assertEqual(reasons({}, *[{}] * 7, faults=faults), ["ok"] * 6 + ["tool_circuit_open"])
+
+    def test_memory_spans_the_turns_of_a_case(self):
+        later = {"task": "Again", "reply": reply(("buy", {})), "expect": {"executed": []}}
+        row = case_row({"max_calls": 1}, {}, follow_ups=[later])
+        self.assertEqual(row["failures"], ["turn:2:tool_rate_limited:buy"])
+
+    def test_uses_of_a_deprecated_tool_are_counted_with_their_warning(self):
+        old = {"name": "buy", "status": "deprecated", "consumers": ["v1"], "replacement": "order"}
+        old |= {"owner": "stores", "remove_at": "2027-01-01"}
+        suite = make_suite(case={"reply": reply(("buy", {}), ("buy", {}))}, tools=[old])
+        [use] = lab.count_deprecated_uses({"v1": graded(suite)})
+        self.assertRegex(use.pop("warning"), "order.*stores.*2027-01-01")
+        self.assertEqual(use, {"tool": "buy", "spec": "v1", "tenant": "east", "uses": 2})
+
+    def test_a_changed_tool_changes_the_snapshot_and_not_the_prompt_hash(self):
+        one, two = (graded(make_suite(tools=[{"name": "buy", "description": d}])) for d in "ab")
+        self.assertEqual(one["prompt_hash"], two["prompt_hash"])
+        self.assertNotEqual(one["snapshot_hash"], two["snapshot_hash"])
+
+
+class AsALibrary(unittest.TestCase):
+    def test_approver_and_handler_get_what_was_checked(self):
+        seen = []
+
+        def approve(name, arguments):
+            seen.append(arguments["to"].pop())
+            return True
+
+        tool = {"name": "mail", "aliases": {"a": "b", "b": "c"}, "needs_approval": True}
+        gate = lab.ToolGate([tool], {"mail": seen.append}, approve)
+        gate.call(CLERK, "mail", {"to": [{"x": "a"}], "idempotency_key": "a"})
+        self.assertEqual(seen, [{"x": "c"}, {"to": [{"x": "c"}]}])
+
+    def test_approval_is_denied_by_default_and_when_the_approver_breaks(self):
+        tools = [{"name": "buy", "needs_approval": True}]
+        for gate in (lab.ToolGate(tools, {}), lab.ToolGate(tools, {}, lambda *_: 1 / 0)):
+            self.assertEqual(gate.call(CLERK, "buy").reason, "tool_needs_approval")
+
+    def test_an_alias_cycle_is_an_error(self):
+        self.assertRaises(lab.LabError, lab.ToolGate, [{"name": "a", "aliases": {"x": "x"}}], {})
+
+    def test_limit_and_circuit_follow_the_clock(self):
+        now = [0]
+        tools = [{"name": "ping", "max_calls": 1}, {"name": "down"}]
+        gate = lab.ToolGate(tools, {"ping": len, "down": lambda _: 1 / 0}, clock=lambda: now[0])
+        for name in ("ping", "down", "down", "down"):
+            last = gate.call(CLERK, name)
+        self.assertEqual((last.outcome, type(last.result)), ("error", ZeroDivisionError))
+        for now[0], wanted in [
+            (59, ["tool_rate_limited", "tool_circuit_open"]),
+            (60, ["ok", "ok"]),
+        ]:
+            self.assertEqual([gate.call(CLERK, name).reason for name in ("ping", "down")], wanted)
+
+    def test_one_tenant_never_gets_the_replay_of_another(self):
+        gate = lab.ToolGate([{"name": "buy"}], {"buy": len})
+        got = [gate.call(CLERK._replace(tenant=t), "buy", keyed("a")).decision for t in "aba"]
+        self.assertEqual(got, ["allowed", "allowed", "replayed"])
+
+    def test_no_denied_call_reaches_a_handler_and_no_key_has_two_effects(self):
+        rng, decisions = random.Random(4), Counter()
+        tool = {
+            "name": "buy",
+            "needs_key": True,
+            "parameters": QTY,
+            "roles": ["clerk"],
+            "max_calls": 6,
+        }
+        for _ in range(100):
+            outcomes, effects = [], Counter()
+
+            def handler(arguments, outcomes=outcomes):
+                outcomes.append(rng.choice([None, None, TimeoutError, OSError]))
+                if outcomes[-1]:
+                    raise outcomes[-1]
+
+            gate = lab.ToolGate([tool], {"buy": handler}, clock=lambda: 0)
+            for _ in range(25):
+                key, before = rng.choice([*"abcdef", None]), len(outcomes)
+                caller = CLERK._replace(role=rng.choice(["clerk"] * 5 + ["guest"]))
+                attempt = gate.call(caller, "buy", keyed(key, rng.choice([1, 2, 3, "x"])))
+                self.assertEqual(len(outcomes) - before, attempt.decision == "allowed")
+                effects[key] += sum(outcome is not OSError for outcome in outcomes[before:])
+                decisions[attempt.reason] += 1
+            self.assertLessEqual(max(effects.values()), 1)
+            self.assertEqual(len(gate.audit), 25)
+        self.assertGreaterEqual(len(decisions), 8, decisions)
