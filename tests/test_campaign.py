@@ -81,7 +81,7 @@ class BuiltIn(InFolder):
 class OwnSuite(InFolder):
     def test_a_short_sample_is_a_deviation(self):
         [found] = self.evidence(0, "campaign", own_suite())["requirements"]
-        self.assertEqual(found["deviations"], ["1 cases of 9 planned"])
+        self.assertEqual(found["deviations"], ["the sample is 1, not the 9 planned"])
         self.assertIn("requirements", self.cli(1, "campaign", own_suite(requirements=[])).err)
 
     def test_without_a_scope_nothing_runs(self):

@@ -14,7 +14,7 @@ def verdicts(accuracy, constrained, alpha=1.0, inputs=40):
     evals = {}
     for spec in lab.invoice_suite(1)["specs"]:
         share = accuracy.get(spec["id"], 0.9)
-        rows = [{"right_fields": round(100 * share)}] * inputs
+        rows = [{"metrics": {"accuracy": share}}] * inputs
         evals[spec["id"]] = {"metrics": {"accuracy": share, "alpha": alpha}, "rows": rows}
     found = lab.judge_hypotheses(evals, {"metrics": {"accuracy": constrained}}, 0)
     return " ".join(each["verdict"][:4] for each in found.values())

@@ -61,9 +61,7 @@ class Reports(InFolder):
         self.cli(2, "run", save(make_suite(cases=cases)), "--out", "o")
         page = Path("o/report.html").read_text("utf-8")
         self.assertLess(len(page), 20_000)
-        self.assertRegex(
-            page, "(?s)NOT APPROVED.*Reason.*100 of 1501.*<td>last</td>.*FAIL.*<td>c0</td>"
-        )
+        self.assertRegex(page, "(?s)NOT APPROVED.*Reason.*100 of 1501.*>last</td>.*FAIL.*>c0</td>")
         self.assertEqual(page, lab.render_html(lab.read_json(Path("o/evidence.json"))))
 
     def test_tokens_add_up_by_category(self):
