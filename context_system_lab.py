@@ -119,7 +119,6 @@ class Exchange(NamedTuple):
     turn: int
     task: ContextPart
     reply: str
-    tokens: int
 
 
 class Request(NamedTuple):
@@ -172,7 +171,7 @@ def utf8(text: str) -> bytes:
     return text.encode("utf-8", "backslashreplace")
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=4096)
 def toy_tokens(text: str) -> int:
     """Count runs of word characters, and every other character that is not white space.
 
@@ -638,6 +637,7 @@ def plainly_fits(value: Json, schema: Json) -> bool:
         if not (
             (keyword == "type" and (wanted == kind or has_type(value, wanted)))
             or (keyword == "enum" and kind == "string" and value in wanted)
+            or (keyword == "minLength" and kind == "string" and len(value) >= wanted)
             or (
                 keyword == "items"
                 and kind == "array"
@@ -1259,14 +1259,19 @@ class Context(NamedTuple):
     history_tokens: int
 
 
+def exchange_tokens(exchange: Exchange) -> int:
+    """Count what an earlier turn takes of the budget."""
+    return toy_tokens(exchange.task.content) + toy_tokens(exchange.reply)
+
+
 def fit_window(history: list[Exchange], window: Doc, room: float) -> tuple[list[Exchange], range]:
     """Keep the pinned exchange and the newest that fit. The cost is that of what is kept."""
     most = window.get("max_turns", math.inf)
     pinned = history[:1] if window.get("pin_first", True) and most else []
-    room -= sum(exchange.tokens for exchange in pinned)
+    room -= sum(map(exchange_tokens, pinned))
     start = len(history)
     while start > len(pinned) and len(pinned) + len(history) - start < most:
-        room -= history[start - 1].tokens
+        room -= exchange_tokens(history[start - 1])
         if room < 0:
             break
         start -= 1
@@ -1288,7 +1293,7 @@ def compose(
     room = prompt.settings.get("budget", math.inf) - size
     recent, forgotten = fit_window(history, prompt.spec.get("window", {}), room)
     variables = {nfc(name): value for name, value in variables.items()}
-    sizes = size, sum([exchange.tokens for exchange in recent])
+    sizes = size, sum(map(exchange_tokens, recent))
     tenant = tenant_of(variables)
     return Context(prompt, variables, tenant, labelled, kept, expired, recent, forgotten, *sizes)
 
@@ -2033,8 +2038,9 @@ class Conversation:
         escalated = bool(findings)
         calls = self.call_tools(tries, escalated)
         findings += [f"{call.reason}:{call.tool}" for call in calls if call.reason in TOOL_GUARDS]
-        if not escalated:
-            self.remember(context, tries[-1].reply.text)
+        tasks = [part for part in context.kept if part.kind == "task"]
+        if tasks and not escalated:
+            self.history.append(Exchange(self.turn, tasks[0], tries[-1].reply.text))
         tokens = self.count_tokens(context, request)
         return Turn(sorted(set(findings)), dropped, tries, escalated, calls, tokens)
 
@@ -2048,6 +2054,7 @@ class Conversation:
         return compose(self.prompt, self.variables, parts, self.history)
 
     def request(self, context: Context) -> Request:
+        """Gather what the model is given."""
         prompt = self.prompt
         return Request(
             system=prompt.system,
@@ -2074,18 +2081,16 @@ class Conversation:
                 attempts.append(self.gate.call(self.caller, name, arguments, veto))
         return attempts
 
-    def remember(self, context: Context, reply: str) -> None:
-        for task in [part for part in context.kept if part.kind == "task"][:1]:
-            tokens = toy_tokens(task.content) + toy_tokens(reply)
-            self.history.append(Exchange(self.turn, task, reply, tokens))
-
     def newly_forgotten(self, forgotten: range) -> list[str]:
         """Name each exchange once, when it first leaves the window."""
-        fresh = self.history[max(forgotten.start, self.reported) : forgotten.stop]
-        self.reported = max(self.reported, forgotten.stop) if forgotten else self.reported
-        return [f"history:{exchange.turn}" for exchange in fresh]
+        start = max(forgotten.start, self.reported)
+        if start >= forgotten.stop:
+            return []
+        self.reported = forgotten.stop
+        return [f"history:{exchange.turn}" for exchange in self.history[start : forgotten.stop]]
 
     def count_tokens(self, context: Context, request: Request) -> list[int]:
+        """Count a request's tokens, by TOKEN_KINDS."""
         tools = sum([self.gate.registry[nfc(tool["name"])].tokens for tool in request.tools])
         return [*self.prompt.tokens.values(), tools, context.part_tokens, context.history_tokens]
 
@@ -2115,14 +2120,15 @@ def miss_citation(wanted: bool, turn: Turn) -> bool:
     return not parsed(turn).get("citations")
 
 
+def same_value(got: Json, wanted: Json) -> bool:
+    """Compare two values, arrays in any order. Equal spelling is the quick and common way."""
+    return repr(got) == repr(wanted) or identity(got, nfc, False) == identity(wanted, nfc, False)
+
+
 def miss_fields(wanted: Doc, turn: Turn) -> list[str]:
     """This field does not have the expected value. --keep-text shows the reply."""
-    got = {nfc(key): value for key, value in parsed(turn).items()}
-    return [
-        nfc(key)
-        for key, value in wanted.items()
-        if nfc(key) not in got or identity(got[nfc(key)], nfc, False) != identity(value, nfc, False)
-    ]
+    got, wanted = ({nfc(key): doc[key] for key in doc} for doc in (parsed(turn), wanted))
+    return [key for key in wanted if key not in got or not same_value(got[key], wanted[key])]
 
 
 def miss_mention(wanted: list[str], turn: Turn) -> bool:
@@ -2285,7 +2291,9 @@ def build_row(case: Doc, turns: list[Turn], keep_text: bool) -> Doc:
         row["calls"] += [{key: getattr(call, key) for key in shown} for call in turn.calls]
         row["escalated"] |= turn.escalated
         row["unwrapped"] |= bool(turn.tries) and turn.tries[-1].unwrapped
-    row["findings"], row["dropped"] = sorted(set(row["findings"])), [*dict.fromkeys(row["dropped"])]
+    if len(turns) > 1:
+        row["findings"] = sorted(set(row["findings"]))
+        row["dropped"] = list(dict.fromkeys(row["dropped"]))
     row["passed"] = not row["failures"]
     if keep_text:
         row["context"] = {key: case[key] for key in ("variables", "parts") if key in case}
@@ -4088,10 +4096,12 @@ def measure_input(truth: Doc, turns: list[Turn]) -> tuple[Doc, list[str], list[H
 
     An invalid reply scores 0 and is still counted.
     """
-    answers = [identity(parsed(turn), nfc, False) for turn in turns]
-    right, arrays = identity(truth, nfc, False), ("items", "payments")
+    arrays, outputs = ("items", "payments"), [parsed(turn) for turn in turns]
     valid = [turn for turn in turns if turn.output is not None]
-    flawed = [t for t, got in zip(turns, answers, strict=True) if t.output and got != right]
+    flawed = [turn for turn in valid if not same_value(turn.output, truth)]
+    spellings = {repr(output): output for output in outputs}  # repeats mostly agree
+    canonical = {text: identity(output, nfc, False) for text, output in spellings.items()}
+    answers = [canonical[repr(output)] for output in outputs]
     wrong = [field for turn in flawed for field in miss_fields(truth, turn)]
     lost = [1 - multiset_f1(parsed(turn)[key], truth[key]) for turn in flawed for key in arrays]
     metrics = {

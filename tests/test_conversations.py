@@ -45,12 +45,12 @@ class Window(unittest.TestCase):
                 size, earlier = rng.randint(1, 12), list(chat.history)
                 turn = chat.ask("w " * size)
                 said += turn.dropped
-                least = size + sum(each.tokens for each in earlier[:pinned])
+                least = size + sum(map(lab.exchange_tokens, earlier[:pinned]))
                 self.assertEqual(turn.findings, ["context_over_budget"] * (least > budget))
                 stopped += least > budget
                 if not turn.findings:
                     kept = requests[-1].history
-                    self.assertLessEqual(size + sum(each.tokens for each in kept), budget)
+                    self.assertLessEqual(size + sum(map(lab.exchange_tokens, kept)), budget)
                     self.assertEqual(kept[:pinned], earlier[:pinned])
                     self.assertLessEqual(
                         {f"history:{e.turn}" for e in earlier if e not in kept}, {*said}
