@@ -535,7 +535,9 @@ def read_object(pairs: list[tuple[str, Json]]) -> Doc:
 def read_number(text: str) -> float | Flaw:
     """Build a float. Python would accept NaN, Infinity and 1e999."""
     number = float(text)
-    return number if math.isfinite(number) else Flaw(f"{text[:20]} is not a finite number")
+    return (
+        number if math.isfinite(number) else Flaw(f"{text[:20]} is not finite; use a plain number")
+    )
 
 
 DECODER = json.JSONDecoder(
@@ -1976,10 +1978,10 @@ class Turn(NamedTuple):
 
     findings: list[str]
     dropped: list[str]  # expired parts, and the exchanges that left the window in this turn
+    tokens: list[int]  # by TOKEN_KINDS; counted even if not sent, so that any two specs compare
     tries: Sequence[Reading] = ()  # none, if composition stopped the turn
     escalated: bool = False  # no reply was accepted, so a person must take over
     calls: Sequence[Attempt] = ()
-    tokens: Sequence[int] = ()  # by TOKEN_KINDS
 
     @property
     def output(self) -> Doc | None:
@@ -2030,10 +2032,11 @@ class Conversation:
         """Take the whole trip: compose, model, reply guards, tool gate."""
         self.turn += 1
         context = self.compose(task)
-        if findings := composition_findings(context):
-            return Turn(findings, context.expired)
-        dropped = context.expired + self.newly_forgotten(context.forgotten)
         request = self.request(context)
+        tokens = self.count_tokens(context, request)
+        if findings := composition_findings(context):
+            return Turn(findings, context.expired, tokens)
+        dropped = context.expired + self.newly_forgotten(context.forgotten)
         tries, findings = ask_model(self.model, request, self.prompt.spec.get("retries", 0))
         escalated = bool(findings)
         calls = self.call_tools(tries, escalated)
@@ -2041,8 +2044,7 @@ class Conversation:
         tasks = [part for part in context.kept if part.kind == "task"]
         if tasks and not escalated:
             self.history.append(Exchange(self.turn, tasks[0], tries[-1].reply.text))
-        tokens = self.count_tokens(context, request)
-        return Turn(sorted(set(findings)), dropped, tries, escalated, calls, tokens)
+        return Turn(sorted(set(findings)), dropped, tokens, tries, escalated, calls)
 
     def compose(self, task: str | None = None) -> Context:
         """Compose the next turn. Its text replaces that of the task part, or becomes one."""
@@ -2341,13 +2343,15 @@ def score(rows: Sequence[Doc]) -> Doc:
 
 
 def summarise(prompt: Prompt, results: Iterable[Result], runner: Runner) -> Doc:
-    """Total one spec's results. Tokens count each turn that reached a model once."""
-    rows, sizes, escalated, first_try_failed = [], [], 0, 0
+    """Total one spec's results."""
+    rows, sizes, sent, escalated, first_try_failed = [], [], 0, 0, 0
     for row, turns, _ in results:
         rows.append(row)
-        sizes += [turn.tokens for turn in turns if turn.tries]
-        escalated += sum([turn.escalated for turn in turns])
-        first_try_failed += sum([turn.escalated or len(turn.tries) > 1 for turn in turns])
+        for turn in turns:
+            sizes.append(turn.tokens)
+            sent += bool(turn.tries)
+            escalated += turn.escalated
+            first_try_failed += turn.escalated or len(turn.tries) > 1
     tokens = {kind: sum([size[i] for size in sizes]) for i, kind in enumerate(TOKEN_KINDS)}
     total, scores = sum(tokens.values()), score(rows)
     return {
@@ -2357,9 +2361,9 @@ def summarise(prompt: Prompt, results: Iterable[Result], runner: Runner) -> Doc:
         **scores,
         "tokens": {**tokens, "total": total, "per_passed_case": ratio(total, scores["passed"])},
         "escalation": {
-            "turns": len(sizes),
-            "rate": ratio(escalated, len(sizes)),
-            "rate_without_retries": ratio(first_try_failed, len(sizes)),
+            "turns": sent,
+            "rate": ratio(escalated, sent),
+            "rate_without_retries": ratio(first_try_failed, sent),
         },
         "rows": rows,
     }
@@ -2648,9 +2652,9 @@ def release_spec(suite: Doc, runner: Runner, options: Doc) -> Doc:
     return {**verdict, "release": release, "canary": canary, "evals": evals}
 
 
-def decision(verb: str, spec: Doc, **more: Json) -> Doc:
+def decision(verb: str, spec: Doc) -> Doc:
     """Write one entry of a ledger. A promotion holds the whole spec, to restore it from."""
-    entry = {"decision": verb, "prompt_id": spec["id"], "prompt_hash": canonical_hash(spec), **more}
+    entry = {"decision": verb, "prompt_id": spec["id"], "prompt_hash": canonical_hash(spec)}
     return {"format": FORMAT, **entry, **({"spec": spec} if verb == "promote" else {})}
 
 
@@ -3264,6 +3268,7 @@ def active_spec(ledger: str | os.PathLike[str]) -> Doc:
 # ==================================================================================================
 
 TRIES, FIRST_WAIT, LONGEST_WAIT = 4, 0.5, 20.0  # for one call; the waits are in seconds
+SHORTEST_KEY = 6
 USAGE_KEYS = ("prompt_tokens", "completion_tokens")
 
 
@@ -3304,18 +3309,25 @@ def chat_body(request: Request, model: str, settings: Doc) -> Doc:
 
 def read_completion(body: Json) -> Doc:
     """Keep what matters of a server's answer: the reply, who gave it, and what it cost."""
-    require(body, COMPLETION_FORMAT, "the server's answer is not a chat completion")
     choice, usage, served_by = body["choices"][0], body.get("usage"), body.get("model")
     message = choice["message"]
     functions = [call["function"] for call in message.get("tool_calls") or ()]
-    reply = {
-        "text": message.get("content") or as_text(message.get("refusal") or ""),
-        "stop_reason": "refusal" if message.get("refusal") else choice.get("finish_reason"),
-        "tool_calls": [{"name": f["name"], "arguments": f.get("arguments")} for f in functions],
-    }
+    calls = [{"name": f["name"], "arguments": as_text(f.get("arguments") or "")} for f in functions]
+    text = message.get("content") or as_text(message.get("refusal") or "")
+    stop_reason = "refusal" if message.get("refusal") else choice.get("finish_reason")
     counts = {key: usage.get(key) if isinstance(usage, dict) else None for key in USAGE_KEYS}
-    counts = {key: count if has_type(count, "integer") else None for key, count in counts.items()}
-    return {"reply": reply, "served_by": served_by and as_text(served_by) or None, **counts}
+    return {
+        "reply": {"text": text, "stop_reason": stop_reason, "tool_calls": calls},
+        "served_by": as_text(served_by) if served_by else None,
+        **{key: count if has_type(count, "integer") else None for key, count in counts.items()},
+    }
+
+
+def is_completion(body: Json) -> bool:
+    """Say whether a body holds a reply. Some servers report their own failure with status 200."""
+    if any(find_problems(body, COMPLETION_FORMAT)) or body.get("error"):
+        return False
+    return body["choices"][0].get("finish_reason") not in ("error", "abort")
 
 
 def is_loopback(url: str) -> bool:
@@ -3332,11 +3344,11 @@ def is_loopback(url: str) -> bool:
 
 def retry_wait(retry_after: str, tried: int) -> float:
     """Back off, for longer if the server asks it in seconds or by a date, up to a cap."""
-    from email.utils import mktime_tz, parsedate_tz
+    from email.utils import parsedate_to_datetime
 
     asked = float(retry_after) if re.fullmatch(r"[0-9]+(\.[0-9]+)?", retry_after) else 0.0
-    if date := parsedate_tz(retry_after):
-        asked = mktime_tz(date) - time.time()
+    with contextlib.suppress(ValueError, OverflowError):
+        asked = parsedate_to_datetime(retry_after).timestamp() - time.time()
     return min(max(asked, FIRST_WAIT * 2.0 ** (tried - 1)), LONGEST_WAIT)
 
 
@@ -3396,7 +3408,9 @@ class Endpoint:
             self.opener.add_handler(handler)
 
     def hide_key(self, text: str) -> str:
-        return text.replace(self.key, "[key]") if self.key else text
+        """Blank out an echo of the key, escaped or not. A short one is a placeholder, like "x"."""
+        echo = r"\\{0,3}".join(map(re.escape, self.key))
+        return re.sub(echo, "[key]", text) if len(self.key) >= SHORTEST_KEY else text
 
     def post(self, body: Doc) -> tuple[int, str, bytes]:
         """Make one call. Return its status, its Retry-After and its body."""
@@ -3425,13 +3439,12 @@ class Endpoint:
             else:
                 text = data.decode("utf-8-sig", "replace")
                 found = parse_object(text)
-                if status == 200 and found and not found.get("error"):
-                    # A placeholder key such as "none" is a word that a reply may well hold.
-                    found = map_texts(self.hide_key, found) if len(self.key) >= 8 else found
+                if status == 200 and is_completion(found):
                     seconds = round(time.monotonic() - started, 3)
-                    return {**read_completion(found), "seconds": seconds}
+                    return {**map_texts(self.hide_key, read_completion(found)), "seconds": seconds}
                 fault = f"HTTP {status}: {self.hide_key(server_message(status, found, text))[:300]}"
-                if status not in (408, 409, 429) and status < 500 or "insufficient_quota" in text:
+                lasting = 300 <= status < 500 and status not in (408, 409, 429)
+                if lasting or "insufficient_quota" in text:
                     break
             if tried < TRIES:
                 time.sleep(retry_wait(retry_after, tried))
@@ -3442,9 +3455,9 @@ def server_message(status: int, body: Doc | None, text: str) -> str:
     """Find the words in an error body, whose shape differs from server to server."""
     if 300 <= status < 400:
         return "a redirect, which is never followed; give the final URL"
-    error = (body or {}).get("error", body)
-    message = error.get("message") if isinstance(error, dict) else error
-    return " ".join(unescape(as_text(message or text or "no message")).split())
+    found = (node for place, node in walk(body) if place[-1:] in (("message",), ("error",)))
+    message = next((node for node in found if isinstance(node, str)), text or "no message")
+    return "not a chat completion: " * (status == 200) + " ".join(unescape(message).split())
 
 
 class ReplyLog:
@@ -3454,8 +3467,6 @@ class ReplyLog:
         self, path: Path, name: str | None, settings: Doc, endpoint: Endpoint | None, reuse: bool
     ) -> None:
         self.path, self.settings, self.endpoint = path, settings, endpoint
-        if not endpoint and not path.exists():
-            raise LabError(f"{path}: no such file; give --replies FILE, or record with --endpoint")
         lines = list(read_lines(path, RECORDED_FORMAT)) if path.exists() else []
         names = sorted({line["model"] for line in lines})
         if not name and len(names) != 1:
@@ -3474,7 +3485,7 @@ class ReplyLog:
             if key not in self.records:
                 if not self.endpoint:
                     missing = f"{self.path} has no reply of {self.name} to this request"
-                    raise LabError(f"{missing}; record it with --endpoint")
+                    raise LabError(f"{missing}; check --replies, or record it with --endpoint")
                 line = {"format": FORMAT, "key": key, "model": self.name, "spec": request.prompt_id}
                 self.records[key] = line | self.endpoint.complete(body)
                 with self.file_lock:
@@ -3729,7 +3740,7 @@ RESERVED = (  # names and addresses that are kept for examples (RFC 2606 and RFC
 )
 HOSTS = (
     r"://(?:[^\s/\\@]{0,200}@)?([\w.%-]+|\[)"  # in a URL
-    r"|\w@([\w-]+(?:\.[\w-]+)+)"  # in a mail address
+    r"|\S@((?:[\w-]+\.)+[^\W\d][\w-]*)"  # in a mail address
     r"|(?<![\w.])(www\.[\w.-]+|\d{1,3}(?:\.\d{1,3}){3}(?!\.?\w))"  # standing alone
 )
 
@@ -4034,7 +4045,7 @@ def invoice_model(request: Request, planted: bool = True) -> Reply:
 # 21. The fragility experiment
 # ==================================================================================================
 
-PUBLISHED_PLAN = {"model": "claude-sonnet-4-6", "inputs": 200, "repeats": 5}
+PUBLISHED_PLAN = {"model": "claude-sonnet-4-6", "inputs": 200, "repeats": 5, "temperature": 0}
 THRESHOLDS = {"gap": 0.05, "no_gap": 0.02, "p": 0.05, "ratio": 0.9, "alpha": 0.9, "closed": 0.5}
 SHUFFLES = 999
 HYPOTHESES = {
@@ -4094,9 +4105,10 @@ def permutation_p(scores: list[list[float]], seed: int) -> float | None:
 def measure_input(truth: Doc, turns: list[Turn]) -> tuple[Doc, list[str], list[Hashable]]:
     """Score the repeats of one input. Return the metrics, the wrong fields and the answers.
 
-    An invalid reply scores 0 and is still counted.
+    An invalid reply scores 0 and is still counted. One with no object is compared by its text.
     """
-    arrays, outputs = ("items", "payments"), [parsed(turn) for turn in turns]
+    arrays = ("items", "payments")
+    outputs = [parsed(turn) or [each.reply.text for each in turn.tries] for turn in turns]
     valid = [turn for turn in turns if turn.output is not None]
     flawed = [turn for turn in valid if not same_value(turn.output, truth)]
     spellings = {repr(output): output for output in outputs}  # repeats mostly agree
@@ -4131,14 +4143,16 @@ def measure_spec(suite: Doc, spec: Doc, runner: Runner) -> Doc:
     return {**extra, **summarise(prompt, results, runner)}
 
 
-def judge_hypotheses(evals: Doc, constrained: Doc, seed: int) -> Doc:
+def judge_hypotheses(evals: Doc, constrained: Doc, plan: Doc) -> Doc:
     """Apply the registered thresholds."""
     from statistics import median, pvariance
 
     accuracy = {name: graded["metrics"]["accuracy"] for name, graded in evals.items()}
     best, worst = max(accuracy.values()), min(accuracy.values())
     inputs = zip(*(graded["rows"] for graded in evals.values()), strict=True)
-    p = permutation_p([[row["metrics"]["accuracy"] for row in rows] for rows in inputs], seed)
+    p = permutation_p(
+        [[row["metrics"]["accuracy"] for row in rows] for rows in inputs], plan["seed"]
+    )
     gap, limit = round(best - worst, 6), THRESHOLDS
     fragile = gap >= limit["gap"] and p is not None and p < limit["p"]
     verbs, layouts = (pvariance([accuracy[n] for n in accuracy if g in n]) for g in ("P1", "P3"))
@@ -4149,7 +4163,7 @@ def judge_hypotheses(evals: Doc, constrained: Doc, seed: int) -> Doc:
     outcomes = {  # (whether it can be decided, whether it is then confirmed, the effect)
         "H1": (fragile or gap <= limit["no_gap"], fragile, gap),
         "H2": (fragile and (verbs or layouts), verbs < limit["ratio"] * layouts, quotient),
-        "H3": (alphas, (alpha or 0) < limit["alpha"], alpha),
+        "H3": (alphas and plan["temperature"] == 0, (alpha or 0) < limit["alpha"], alpha),
         "H4": (fragile, (closed or 0) <= limit["closed"], closed),
     }
     found = {}
@@ -4172,6 +4186,7 @@ def fragility_plan(suite: Doc, model: str, options: Doc) -> Doc:
     """Write down, before the first call, all that could otherwise be chosen after the results."""
     plan = {"hypotheses": HYPOTHESES, "thresholds": THRESHOLDS, "shuffles": SHUFFLES}
     plan |= {"model": model, **{key: options[key] for key in ("inputs", "repeats", "seed", "stub")}}
+    plan |= {"temperature": suite["request"].get("temperature", "the server's")}
     plan |= {f"{key}_hash": canonical_hash(suite[key]) for key in ("cases", "specs", "request")}
     return {"format": FORMAT, **plan, "plan_hash": canonical_hash(plan)}
 
@@ -4191,7 +4206,7 @@ def run_fragility(suite: Doc, runner: Runner, options: Doc) -> Doc:
     return {
         "reasons": name_some("not every input reached the model under", cut),
         "plan": plan,
-        "hypotheses": judge_hypotheses(evals, constrained, plan["seed"]),
+        "hypotheses": judge_hypotheses(evals, constrained, plan),
         "deviations": DEVIATIONS + changed,
         "render_alike": [names for names in alike.values() if len(names) > 1],
         "constrained": constrained,
@@ -4654,7 +4669,7 @@ def report_tables(evidence: Doc) -> Iterator[Table]:
         yield paragraphs("Diff", release["diff"])
     yield facts("Rollback", evidence.get("rollback", {}))
     yield from spec_tables(evidence) if evidence["evals"] else ()
-    unnoticed = "nothing: a hole in the suite, or dead weight"
+    unnoticed = "no case that passed: a hole in the suite, or dead weight"
     removals = [row | {"broke": row["broke"] or unnoticed} for row in evidence.get("ablation", ())]
     yield columns("Ablation", removals, "removed tokens_saved broke")
     uses = evidence.get("deprecated_uses", ())
@@ -4795,6 +4810,8 @@ def make_runner(args: Args, suite: Doc, options: Doc) -> Runner:
         if args.model:
             raise LabError("--model: add --endpoint URL, or --replies FILE to stay offline")
         return Runner(simulator_of(suite, options), keep_text=args.keep_text)
+    if not args.endpoint and not os.path.exists(args.replies):
+        raise LabError(f"{args.replies}: no such file; record it with --endpoint")
     if args.endpoint and not args.model:
         raise LabError("--endpoint: add --model NAME")
     key = "" if args.command == "campaign" else os.environ.get("OPENAI_API_KEY", "").strip()
@@ -4815,6 +4832,7 @@ def gather(args: Args, suite: Doc, runner: Runner, options: Doc) -> Doc:
     folder.mkdir(parents=True, exist_ok=True)
     for path in filter(Path.is_file, output_files(args, folder)):
         path.unlink()
+    log.used.clear()
     evidence = compute(args.command, suite, runner, options)
     reused = len(log.at_start & log.used.keys())
     note(f"{log.path}: reused {reused} recorded replies, asked for {len(log.used) - reused}")
@@ -4828,10 +4846,15 @@ def output_files(args: Args, folder: Path) -> dict[Path, Callable[[Doc], str]]:
     return files | {folder / "report.html": render_html, folder / "evidence.json": json_text}
 
 
-def publish(args: Args, folder: Path, evidence: Doc) -> int:
-    """Write the evidence and its reports, print the summary, and return the exit code."""
+def publish(args: Args, folder: Path, evidence: Doc, entry: Doc | None = None) -> int:
+    """Write the evidence and its reports, then any ledger entry, and only then the summary."""
     texts = {path: render(evidence) for path, render in output_files(args, folder).items()}
     write_files(texts)
+    if entry:
+        when = datetime.now(timezone.utc).isoformat(timespec="seconds")
+        basis = {key: evidence[key] for key in ("reasons", "model", "suite_id", "suite_hash")}
+        append_line(ledger_of(args), {"at": when, **entry, **basis})
+        note(f"{ledger_of(args)}: recorded: {entry['decision']} {entry['prompt_id']}")
     if args.json:
         print(texts[folder / "evidence.json"], end="")
     else:
@@ -4953,15 +4976,9 @@ def cmd_run(args: Args) -> int:
     return publish(args, folder_of(args, suite), evidence)
 
 
-def move_flag(args: Args, suite: Doc, spec: Doc, evidence: Doc) -> int:
-    """Record a decision in the ledger, and only then announce it."""
-    folder_of(args, suite).mkdir(parents=True, exist_ok=True)
-    verb = evidence["release"]["decision"] if args.command == "release" else "rollback"
-    when = datetime.now(timezone.utc).isoformat(timespec="seconds")
-    facts = {key: evidence[key] for key in ("reasons", "model", "suite_id", "suite_hash")}
-    append_line(ledger_of(args), decision(verb, spec, at=when, **facts))
-    note(f"{ledger_of(args)}: recorded: {verb} {spec['id']}")
-    return publish(args, folder_of(args, suite), evidence)
+def standing(args: Args) -> list[Doc]:
+    """Read the promotions that stand in the ledger just now."""
+    return promotions(read_ledger(ledger_of(args)))
 
 
 def cmd_release(args: Args) -> int:
@@ -4975,22 +4992,25 @@ def cmd_release(args: Args) -> int:
     require_a_reader(suite, "a release")
     spec, runner = find_spec(suite, args.candidate), make_runner(args, suite, {})
     while True:  # if another release moves the flag meanwhile, compare with that spec instead
-        active = promotions(read_ledger(ledger_of(args)))[-1:]
+        active = standing(args)[-1:]
         against = active[0]["prompt_hash"] if active else None
         options = {"candidate": canonical_hash(spec), "active": against}
         evidence = gather(args, {**suite, "specs": [spec, *map(restore, active)]}, runner, options)
-        if active == promotions(read_ledger(ledger_of(args)))[-1:]:
-            return move_flag(args, suite, spec, evidence)
+        if active == standing(args)[-1:]:
+            entry = decision(evidence["release"]["decision"], spec)
+            return publish(args, folder_of(args, suite), evidence, entry)
 
 
 def cmd_rollback(args: Args) -> int:
     """restore the spec that was active before, by hash, and evaluate it again"""
-    suite, standing = load_suite(args.suite), promotions(read_ledger(ledger_of(args)))
-    if len(standing) < 2:
+    suite, promoted = load_suite(args.suite), standing(args)
+    if len(promoted) < 2:
         raise LabError(f"{ledger_of(args)}: nothing to go back to; that takes two promotions")
-    spec, options = restore(standing[-2]), {"restored": standing[-2]["prompt_hash"]}
+    spec, options = restore(promoted[-2]), {"restored": promoted[-2]["prompt_hash"]}
     evidence = gather(args, {**suite, "specs": [spec]}, make_runner(args, suite, {}), options)
-    return move_flag(args, suite, spec, evidence)
+    if promoted != standing(args):
+        raise LabError(f"{ledger_of(args)}: the flag moved meanwhile; look at it and try again")
+    return publish(args, folder_of(args, suite), evidence, decision("rollback", spec))
 
 
 def cmd_campaign(args: Args) -> int:
@@ -5048,8 +5068,8 @@ ARGUMENTS: dict[str, Doc] = {  # a name ending in "?" is an optional form of the
     "evidence": {"metavar": "EVIDENCE", "nargs": "*", "help": "files, or folders that hold one"},
     "name": {"choices": list(SUITES)},
     "file": {"metavar": "FILE", "nargs": "?", "help": "default: NAME.json"},
-    "--out": {"metavar": "DIR", "default": argparse.SUPPRESS, "help": "the folder for the output"},
-    "--json": switch("print JSON and nothing else") | {"default": argparse.SUPPRESS},
+    "--out": {"metavar": "DIR", "help": "the folder for the output"},
+    "--json": switch("print JSON and nothing else"),
     "--suite": {"metavar": "FILE", "help": "the suite that the evidence was made from"},
     "--spec": {"metavar": "ID", "action": "append", "help": "only this spec; may be repeated"},
     "--show": {"metavar": "CASE", "help": "print this case's exact messages and tokens"},
@@ -5091,18 +5111,25 @@ class Parser(argparse.ArgumentParser):
 
 
 def parse_arguments(argv: Sequence[str] | None) -> Args:
-    parser = Parser(description=(__doc__ or "").partition("\n")[0])
+    """Find the command, then read its own arguments, whose flags may stand anywhere among them."""
+    commands = {function.__name__[4:]: function for function in COMMAND_ARGUMENTS}
+    menu = "\n".join(f"  {name:10} {function.__doc__}" for name, function in commands.items())
+    top = Parser(
+        description=(__doc__ or "").partition("\n")[0],
+        epilog=f"commands, each with its own --help:\n{menu}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    top.add_argument("command", metavar="COMMAND", choices=commands)
+    top.add_argument("rest", metavar="...", nargs=argparse.REMAINDER).required = False
     for name in ("--out", "--json"):
-        parser.add_argument(name, **ARGUMENTS[name])
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
-    for function, names in COMMAND_ARGUMENTS.items():
-        text = function.__doc__
-        command = commands.add_parser(function.__name__[4:], help=text, description=text)
-        command.set_defaults(function=function)
-        command.allow_abbrev = parser.allow_abbrev = False
-        for name in f"{names} --out --json".split():
-            command.add_argument(name.rstrip("?"), **ARGUMENTS[name])
-    return parser.parse_args(argv, Args(out=None, json=False, junit=None))
+        top.add_argument(name, **ARGUMENTS[name])
+    args = top.parse_args(argv, Args(junit=None))
+    args.function = commands[args.command]
+    own = Parser(f"{top.prog} {args.command}", None, args.function.__doc__, allow_abbrev=False)
+    for name in f"{COMMAND_ARGUMENTS[args.function]} --out --json".split():
+        own.add_argument(name.rstrip("?"), **ARGUMENTS[name])
+    return own.parse_intermixed_args(args.rest, args)
 
 
 def dispatch(argv: Sequence[str] | None) -> int:
@@ -5133,7 +5160,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except RecursionError:
         note("a schema's $refs nest too deeply to follow; flatten them")
     except KeyboardInterrupt:
-        note("interrupted; run the same command again to go on from the recorded replies")
+        note("interrupted; any replies so far are recorded")
     return COULD_NOT
 
 

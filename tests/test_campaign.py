@@ -91,9 +91,11 @@ class OwnSuite(InFolder):
             self.assertIn("scope", got["reasons"][0])
 
     def test_only_reserved_hosts_may_stand_in_a_case(self):
-        safe = "a@b.invalid. (https://x.example.com:80/a), HTTP://u:p@x.TEST 192.0.2.1 v1.2.3.4"
+        safe = "a@b.invalid. (https://x.example.com:80/a), HTTP://u:p@x.TEST 192.0.2.1"
+        safe += " v1.2.3.4 pad@1.3.0"
         unsafe = ["a@corp.internal", "http://example.com.internal/", "http://a.test@corp.internal"]
         unsafe += ["www.corp.internal", "at 10.0.0.1.", "a@b.test\u200b.internal", "ftp://corp"]
+        unsafe += ["a+@corp.internal", '"a"@corp.internal', "a@10.0.0.1"]
         for text in (safe, *unsafe):
             hosts = list(lab.real_hosts(make_suite(case={"parts": [task(text)]})))
             self.assertEqual(len(hosts), text != safe, text)

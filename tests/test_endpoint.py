@@ -107,7 +107,7 @@ class Endpoint(InFolder):
                 self.assertEqual(len(server.seen), 2)
 
     def test_waits_grow_and_honour_retry_after_up_to_a_cap(self):
-        asked = ["soon", "7", formatdate(time.time() + 3600, usegmt=True)]
+        asked = ["Wed, 21 Oct 99999 07:28:00 GMT", "7", formatdate(time.time() + 3600, usegmt=True)]
         with Server(first=[(429, b"", ("Retry-After", each)) for each in asked]) as server:
             self.run_on(server, 0)
             server.first = [(500, b"")] * 9
@@ -123,8 +123,6 @@ class Endpoint(InFolder):
             ((404, {"error": "no such model"}), "no such model"),
             ((429, {"error": {"code": "insufficient_quota", "message": "pay up"}}), "pay up"),
             ((403, b"<h1>\n\x1b[2JForbidden"), "\\u001b[2JForbidden"),
-            ((200, b"<html>"), "<html>"),
-            ((200, {"choices": []}), "not a chat completion"),
         ]:
             with self.subTest(fault), Server(first=[fine(), fault]) as server:
                 self.run_on(server, 0, "--junit", "o/junit.xml")
@@ -133,13 +131,27 @@ class Endpoint(InFolder):
                 self.assertIn('"pump"', line)
                 self.assertEqual((len(server.seen), os.listdir("o")), (2, []))
 
+    def test_a_failure_with_status_200_is_neither_graded_nor_recorded(self):
+        died = completion("", "error")
+        died[1]["choices"][0]["error"] = {"message": "upstream died"}
+        for fault, words in [
+            (died, "upstream died"),
+            ((200, b'{"choi'), "choi"),
+            ((200, {"choices": []}), "[]"),
+        ]:
+            with Server(lambda body, fault=fault: fault) as server:
+                self.assertIn(words, self.run_on(server, 1).err)
+            self.assertEqual((len(server.seen), os.listdir("o")), (4, []))
+
     def test_the_timeout_bounds_a_call_that_keeps_dripping(self):
         with Server(lambda body: drip) as server:
             self.assertIn("timed out", self.run_on(server, 1, "--timeout", "0.1").err)
 
     def test_the_key_is_in_no_file_or_message_even_if_echoed(self):
         escaped = json.dumps({"error": {"message": "x" * 290 + KEY}}).replace("/", "\\/").encode()
-        with Server(first=[completion(KEY), (401, escaped)]) as server:
+        calls = [{"function": {"name": "go", "arguments": {KEY: 1}}}]
+        echo = completion(KEY.replace("/", "\\/"), tool_calls=calls)
+        with Server(first=[echo, (401, escaped)]) as server:
             said = [*self.run_on(server, 2, "--keep-text")[1:]]
             said += [path.read_text("utf-8") for path in Path("o").iterdir()]
             said += self.run_on(server, 1)[1:]

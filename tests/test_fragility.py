@@ -16,7 +16,9 @@ def verdicts(accuracy, constrained, alpha=1.0, inputs=40):
         share = accuracy.get(spec["id"], 0.9)
         rows = [{"metrics": {"accuracy": share}}] * inputs
         evals[spec["id"]] = {"metrics": {"accuracy": share, "alpha": alpha}, "rows": rows}
-    found = lab.judge_hypotheses(evals, {"metrics": {"accuracy": constrained}}, 0)
+    found = lab.judge_hypotheses(
+        evals, {"metrics": {"accuracy": constrained}}, {"seed": 0, "temperature": 0}
+    )
     return " ".join(each["verdict"][:4] for each in found.values())
 
 
@@ -53,6 +55,17 @@ class Analysis(InFolder):
         self.assertEqual(verdicts({"P3-xml": 0.88}, 0.9), "fals inco fals inco")
         self.assertEqual(verdicts({"P3-xml": 0.87}, 0.9), "inco inco fals inco")
         self.assertEqual(verdicts({"P3-xml": 0.1}, 0.9, inputs=1), "inco inco fals inco")
+
+    def test_another_temperature_is_a_deviation_and_cannot_decide_h3(self):
+        got = self.evidence(0, *SMALL, "--request", '{"temperature": 1.5}')
+        self.assertIn("temperature is 1.5, not 0.", got["deviations"])
+        self.assertEqual(got["hypotheses"]["H3"]["verdict"], "inconclusive")
+
+    def test_unlike_prose_does_not_count_as_agreement(self):
+        suite, runner = lab.invoice_suite(2, 2), lab.Runner(lambda r: lab.Reply(f"Try {r.repeat}"))
+        self.assertEqual(
+            lab.measure_spec(suite, suite["specs"][0], runner)["metrics"]["repeats_agree"], 0
+        )
 
     def test_alpha_is_null_where_it_is_undefined(self):
         self.assertEqual(

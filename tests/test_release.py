@@ -69,6 +69,9 @@ class Release(InFolder):
         suite_with(gate={"max_token_growth": 0.2})
         self.promote("a")
         self.assertIn("tokens grew", self.cli(2, "release", "suite.json", "wordy").out)
+        polite = lab.amend(WORDY, {"instructions+": [lab.rule("polite", True)]})
+        suite_with(gate={"max_token_growth": 0.2}, policy={"polite": True}, specs=[polite])
+        self.assertIn("tokens grew", self.cli(2, "release", "suite.json", "wordy").out)
         needs = [{"id": "r", "tags": ["t"], "min_pass_rate": 0.9}]
         suite_with(cases=[case | {"tags": ["t"]} for case in lab.FIXTURES], requirements=needs)
         self.assertIn("r: inconclusive", self.cli(2, "release", "suite.json", "b").out)
@@ -139,6 +142,25 @@ class Release(InFolder):
             self.assertEqual(
                 self.evidence(0, "release", "suite.json", "b")["release"]["active"], "a"
             )
+
+    def test_a_rollback_does_not_undo_a_release_made_meanwhile(self):
+        def overtaken(request):
+            lab.append_line(LEDGER, lab.decision("promote", TWINS[2]))
+            return lab.simulated_model(request)
+
+        self.promote("a", "b")
+        with mock.patch.dict(lab.SIMULATORS, diagnosis=overtaken):
+            self.assertIn("meanwhile", self.cli(1, "rollback", "suite.json").err)
+        self.assertEqual(self.active(), "c")
+
+    def test_the_flag_stays_if_the_evidence_cannot_be_written(self):
+        self.promote("a", "b")
+        Path("o/report.html").mkdir(parents=True)
+        self.cli(1, "release", "suite.json", "--out", "o", "c")
+        self.cli(1, "rollback", "suite.json", "--out", "o")
+        self.assertEqual(self.active(), "b")
+        self.cli(0, "release", "suite.json", "--ledger", "other.jsonl", "c")
+        self.assertEqual((self.active(), lab.active_spec("other.jsonl")), ("b", TWINS[2]))
 
     def test_against_an_endpoint_a_rollback_asks_the_model_anew(self):
         save(make_suite(case={"reply": None}, specs=[make_spec(id=name) for name in "abc"]))
