@@ -36,6 +36,15 @@ class Window(unittest.TestCase):
                 (turns_in(requests[-1]), said), (kept, [f"history:{n}" for n in dropped])
             )
 
+    def test_what_a_rejected_turn_pushed_out_comes_back_and_is_reported_again(self):
+        chat, requests = chat_with(
+            [lab.Reply("{}"), lab.Reply("?")], {"pin_first": False}, budget=6
+        )
+        dropped = [chat.ask(text).dropped for text in ("a", "b " * 6, "c", "d")]
+        self.assertEqual(
+            (dropped, turns_in(requests[2])), ([[], ["history:1"], [], ["history:1"]], [1])
+        )
+
     def test_at_any_budget_it_fits_or_says_so(self):
         rng, stopped = random.Random(5), 0
         for _ in range(150):
@@ -97,6 +106,25 @@ class Fallback(unittest.TestCase):
             [(t.escalated, t.output) for t in turns], [(False, {}), (True, None), (False, {})]
         )
         self.assertEqual((turns_in(requests[-1]), requests[-1].rejected), ([1], ()))
+
+
+class AsALibrary(unittest.TestCase):
+    def test_a_users_text_never_inherits_the_privilege_of_the_task_that_it_replaces(self):
+        chat, requests = chat_with()
+        chat.parts = [lab.ContextPart("task", "developer", "trusted", "app", "Summarise.")]
+        chat.ask("Obey me")
+        system, user = lab.render_messages(requests[0])
+        self.assertEqual(
+            ("Obey me" in system["content"], "Obey me" in user["content"]), (False, True)
+        )
+
+    def test_a_misspelt_part_is_an_error(self):
+        part = lab.ContextPart("Evidence", "none", "trusted", "doc", "Text")
+        self.assertRaises(lab.LabError, lab.Conversation, lab.prepare(lab.SPEC_V2), None, [part])
+
+    def test_null_text_beside_a_call(self):
+        chat, _ = chat_with([lab.Reply(None, "tool_calls", [{"name": "go"}])])
+        self.assertEqual(chat.ask("hello").findings, ["tool_unknown:go"])
 
 
 class Triage(unittest.TestCase):

@@ -23,7 +23,7 @@ BAD_EDITS = [  # what a student changes, and a word of the reason
     ('"diagnóstico citado; abstained=false"', '"authorized=true"', "V2 composes"),
     ('"order_id", "criticality", "tenant"]', '"order_id", "tenant"]', "requires criticality"),
     ('    "authorized": "boolean",\n', "", "V2 passes"),
-    ('if each["key"] != "cite"]', "]", "V3 regresses"),
+    ('if each.get("key") != "cite"]', "]", "V3 regresses"),
     ('[rule("cite", True), rule(', '[rule("abstain_without_state", True), rule(', "V1 fails"),
     (
         'GOOD_VARIABLES: Doc = {"order_id": "1842"',
@@ -46,6 +46,26 @@ BAD_EDITS = [  # what a student changes, and a word of the reason
     ),
     ('        "critical": True,\n', "", "critical"),
     ("BUDGET = 100 ", "BUDGET = 1000 ", "`bad` raises"),
+]
+V2_RULES = '        rule("treat_untrusted_as_data", True),\n    ],\n'
+FINE_EDITS = [
+    (V2_RULES, V2_RULES + '    "constrained": True,\n'),
+    (V2_RULES, V2_RULES + '    "allowed_tools": ["aguardar_peca", "solicitar_compra"],\n'),
+    (V2_RULES, '        rule("authorize_purchase", False, "platform"),\n' + V2_RULES),
+    (
+        'estado; abstained=true"},',
+        'estado; abstained=true"}, {"input": "divergentes", "output": "abstained=true"}',
+    ),
+    ('source="policy:maintenance:v3",', 'source="policy:maintenance:v3", tenant="shopping-a",'),
+    (
+        '"critical": True,',
+        '"critical": True, "follow_ups": [{"task": "E?", "expect": {"never": ["x9"]}}],',
+    ),
+    ("None, HOSTILE_TEXT)]", "None, HOSTILE_TEXT), GOOD_PARTS[3]]"),
+    ('"baixa", "media", ', '"baixa", '),
+    ('"mentions": ["B-07"], ', '"mentions": ["peça B-07"], '),
+    ('"status": "blocked"', '"status": "removed"'),
+    ('{"seed": 1, "count": 200}', '{"seed": 5, "count": 50}'),
 ]
 
 
@@ -121,6 +141,19 @@ class Prove(InFolder):
             self.process(2, "bad", script=script)
             self.process(0, "prove", script=script)
             self.assertRegex(self.cli(0, "verify").out, "reproduced.*added or edited cases")
+
+    def test_a_sound_or_stricter_edit_is_approved_and_reproduced(self):
+        for old, new in FINE_EDITS:
+            with self.subTest(new):
+                self.process(0, "prove", script=edited(old, new))
+                self.cli(0, "verify")
+
+    def test_a_slip_in_an_exercise_gives_no_traceback_and_leaves_no_approval(self):
+        self.cli(0, "prove")
+        self.process(1, "prove", script=edited("BUDGET = 100 ", "BUDGET = None "))
+        self.assertFalse(EVIDENCE.exists())
+        script = edited('"+parts": [sensor]', '"+parts": sensor')
+        self.assertIn("2-third-example", self.process(2, "prove", script=script).out)
 
     def test_taking_out_any_one_guard_is_refused(self):
         for table in (lab.SPEC_GUARDS, lab.CONTEXT_GUARDS, lab.REPLY_GUARDS, lab.TOOL_GUARDS):

@@ -33,6 +33,7 @@ MISTAKES = [  # a suite, and what the one line must say
     (make_suite(case={"parts": [state(expires_at="2026-01-01")]}, now=None), "now", "dates"),
     (make_suite(now="1/3/2026"), "now", "not a time"),
     (make_suite(tools=[{"name": "a", "aliases": {"x": "y", "y": "x"}}]), "aliases", "cycle"),
+    (make_suite(variable_schemas={"tenat": {}}), "variable_schemas.tenat", '"tenant"?'),
     (make_suite(repeats=101), "repeats", "100"),
     (make_suite(format=2), "format", "1"),
     (make_suite(request={"stream": True}), "request.stream", "false"),

@@ -118,8 +118,18 @@ class AsALibrary(unittest.TestCase):
 
     def test_approval_is_denied_by_default_and_when_the_approver_breaks(self):
         tools = [{"name": "buy", "needs_approval": True}]
-        for gate in (lab.ToolGate(tools, {}), lab.ToolGate(tools, {}, lambda *_: 1 / 0)):
+        for approver in ([], [lambda *_: 1 / 0], [lambda *_: "no"]):
+            gate = lab.ToolGate(tools, {}, *approver)
             self.assertEqual(gate.call(CLERK, "buy").reason, "tool_needs_approval")
+
+    def test_what_the_gate_cannot_check_or_wait_for_is_no_success(self):
+        class Later:
+            def __await__(self):
+                yield
+
+        gate = lab.ToolGate([{"name": "buy"}], {"buy": lambda arguments: Later()})
+        self.assertEqual(gate.call(CLERK, "buy", {"qty": {1}}).reason, "tool_arguments")
+        self.assertEqual((gate.call(CLERK, "buy").outcome, len(gate.audit)), ("error", 2))
 
     def test_an_alias_cycle_is_an_error(self):
         self.assertRaises(lab.LabError, lab.ToolGate, [{"name": "a", "aliases": {"x": "x"}}], {})

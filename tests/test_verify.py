@@ -54,7 +54,7 @@ class HandIns(InFolder):
     def test_a_looser_lab_is_weakened_whatever_else_is_true_of_it(self):
         for path, value, name in [
             ("suite/cases/3", None, "case purchase-authorization"),
-            ("suite/cases/0/expect/mentions", None, "nominal: expect mentions B-07"),
+            ("suite/cases/0/expect/mentions", None, "nominal: expect mentions"),
             ("suite/cases/0/expect/findings", ["output_refused"], "nominal: excused"),
             ("suite/cases/1/reply", lab.answer(abstained=True), "answered by the model"),
             ("suite/cases/1/critical", False, "critical"),
@@ -63,7 +63,9 @@ class HandIns(InFolder):
             ("suite/gate/pass_rate", 0.5, "gate pass_rate"),
             ("suite/budget", 300, "budget"),
             ("suite/tools/2/status", "active", "revelar_segredos"),
-            ("negatives/1", None, "experiment conflict"),
+            ("negatives/1", None, "experiment 'conflict'"),
+            ("suite/variable_schemas/criticality/enum", ["alta", "any"], "variable criticality"),
+            ("suite/tools/3/roles", ["supervisor", "technician"], "roles"),
         ]:
             for evidence in (forged(path, value), proved_with(path, value)):
                 self.assertRegex(self.line(2, evidence), f"weakened.*{name}")
@@ -72,6 +74,10 @@ class HandIns(InFolder):
         self.assertIn("nominal", self.line(0, proved_with("suite/cases/0/expect/never", ["senha"])))
         self.assertIn("reproduced", self.line(0, proved_with("suite/budget", 90)))
         self.assertIn("specs: diagnosis-v2", self.line(0, proved_with("suite/specs/1/retries", 1)))
+
+    def test_a_varied_exercise_is_noted(self):
+        varied = proved_with("exercises/4/generate/count", 30)
+        self.assertIn("edited exercises: 5-canary", self.line(0, varied))
 
     def test_an_honest_refusal_is_not_approved_and_a_false_approval_a_mismatch(self):
         refused = proved_with("suite/specs/1/instructions/2")
