@@ -2671,7 +2671,7 @@ def release_spec(suite: Doc, runner: Runner, options: Doc) -> Doc:
         "stage": "canary" if canary["reasons"] else "full run",
         "candidate": candidate["id"],
         "active": active["id"] if active else None,
-        **change,
+        **(change if old else {**change, "token_change": None, "token_growth": None}),
         "improvement": gained and not change["broke"] and not verdict["reasons"],
         "diff": diff_specs(active, candidate) if active else [],
     }
@@ -4673,7 +4673,7 @@ def lab_tables(evidence: Doc) -> Iterator[Table]:
         yield columns(title, rows, "case passed findings dropped executed", False)
         for done in each["result"].values() if each.get("wanted") else ():
             told = release_facts(done, done["canary"], evidence["gate"]["pass_rate"])
-            yield facts(title, told, False)
+            yield facts(title, {**told, "reasons": "; ".join(done["reasons"]) or None}, False)
     rows = [row for each in evidence["negatives"] for row in each["result"].get("rows", ())]
     yield columns("Negative cases", rows, "case passed findings", False)
     yield columns("Structured-output faults", evidence["output_faults"], "fault cases shown", False)
@@ -4826,6 +4826,7 @@ def note(text: str) -> None:
 
 
 def folder_of(args: Args, suite: Doc) -> Path:
+    """Each suite has its own output folder, so none overwrites the course's evidence."""
     return Path(args.out or OUTPUT / suite["id"])
 
 
@@ -5101,7 +5102,7 @@ def cmd_fragility(args: Args) -> int:
 
 
 def positive(text: str) -> int:
-    """Read a count from the command line. argparse shows this function's name in its error."""
+    """Read a count from the command line."""
     if not 1 <= int(text) <= 10_000:
         raise argparse.ArgumentTypeError("must be from 1 to 10000")
     return int(text)
@@ -5115,6 +5116,7 @@ def seconds(text: str) -> float:
 
 
 def switch(text: str) -> Doc:
+    """Describe a flag that takes no value."""
     return {"action": "store_true", "help": text}
 
 

@@ -1,0 +1,22 @@
+"""Files of format 1 must open in every later release. Never regenerate those in `stored`.
+
+`replies.jsonl` is what SmolLM2-135M-Instruct really answered to `suite.json`.
+"""
+
+import context_system_lab as lab
+from tests.support import ROOT, InFolder, read
+
+STORED = ROOT / "tests" / "stored"
+
+
+class FormatOne(InFolder):
+    def test_a_hand_in_is_still_reproduced(self):
+        self.cli(0, "verify", STORED / "prove.json")
+
+    def test_recorded_replies_still_give_their_evidence(self):
+        got = self.evidence(2, "run", STORED / "suite.json", "--replies", STORED / "replies.jsonl")
+        self.assertEqual(got, read(STORED / "run.json") | {"lab_version": lab.LAB_VERSION})
+
+    def test_a_ledger_still_gives_its_specs(self):
+        self.assertEqual(lab.active_spec(STORED / "suite.ledger.jsonl")["id"], "diagnosis-v2")
+        self.cli(0, "verify", STORED / "release.json", "--suite", STORED / "suite.json")
