@@ -45,6 +45,22 @@ def write_suite(path, count, spec=None, **change):
     return path
 
 
+def measure_calls(path):
+    """Time the whole process, and then the calls alone as the server saw them."""
+    moments = []
+
+    def slow(body):
+        moments.append(time.perf_counter())
+        time.sleep(0.1)
+        moments.append(time.perf_counter())
+        return fine()
+
+    with Server(slow) as server:
+        measure("400 calls of 100 ms, 16 jobs", "run", path, *server.flags, "--jobs", 16)
+    spans = [moments[at + 799] - moments[at] for at in range(0, len(moments), 800)]
+    print(f"{'  first request to last reply':32} {statistics.median(spans):6.2f} s wall")
+
+
 def main(folder):
     path = Path(folder, "suite.json")
     measure("prove", "prove")
@@ -56,9 +72,7 @@ def main(folder):
         write_suite(path, 1, {"window": {"max_turns": 4}}, follow_ups=later)
         measure(f"run, one case of {turns} turns", "run", path)
     measure("fragility, 16000 stub calls", "fragility")
-    with Server(lambda body: fine(time.sleep(0.1))) as server:
-        write_suite(path, 400, reply=None)
-        measure("400 calls of 100 ms, 16 jobs", "run", path, *server.flags, "--jobs", 16)
+    measure_calls(write_suite(path, 400, reply=None))
 
 
 if __name__ == "__main__":

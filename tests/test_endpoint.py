@@ -26,10 +26,13 @@ def not_http(handler):
     handler.wfile.write(b"hello\r\n")
 
 
-def drip(handler):
-    handler.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n")
-    while not handler.server.closing.wait(0.01):
-        handler.wfile.write(b" ")
+def stalling(start, drop):
+    def stall(handler):
+        handler.wfile.write(start)
+        while not handler.server.closing.wait(0.01):
+            handler.wfile.write(drop)
+
+    return lambda body: stall
 
 
 class Endpoint(InFolder):
@@ -143,9 +146,11 @@ class Endpoint(InFolder):
                 self.assertIn(words, self.run_on(server, 1).err)
             self.assertEqual((len(server.seen), os.listdir("o")), (4, []))
 
-    def test_the_timeout_bounds_a_call_that_keeps_dripping(self):
-        with Server(lambda body: drip) as server:
-            self.assertIn("timed out", self.run_on(server, 1, "--timeout", "0.1").err)
+    def test_the_timeout_bounds_silence_and_a_dripping_header_or_body(self):
+        status = b"HTTP/1.0 200 OK\r\n"
+        for start, drop in ((b"", b""), (status + b"Note:", b" "), (status + b"\r\n", b" ")):
+            with Server(stalling(start, drop)) as server:
+                self.assertIn("timed out", self.run_on(server, 1, "--timeout", "0.1").err)
 
     def test_the_key_is_in_no_file_or_message_even_if_echoed(self):
         escaped = json.dumps({"error": {"message": "x" * 290 + KEY}}).replace("/", "\\/").encode()
