@@ -155,6 +155,9 @@ Model = Callable[[Request], Reply]
 # ==================================================================================================
 
 TOKEN = re.compile(r"\w+|[^\w\s]")
+CANONICAL = json.JSONEncoder(
+    ensure_ascii=False, sort_keys=True, separators=(",", ":"), check_circular=False
+)
 Z_95 = 1.959963984540054  # 95% of a normal distribution lies within this many deviations
 
 
@@ -187,8 +190,7 @@ def canonical_hash(spec: Json) -> str:
     >>> canonical_hash({"b": 1, "a": "é"}) == hashlib.sha256('{"a":"é","b":1}'.encode()).hexdigest()
     True
     """
-    text = json.dumps(spec, ensure_ascii=False, sort_keys=True, separators=(",", ":"))
-    return hashlib.sha256(utf8(text)).hexdigest()
+    return hashlib.sha256(utf8(CANONICAL.encode(spec))).hexdigest()
 
 
 def identity(value: Json, spell: Callable[[str], str] = nfc, ordered: bool = True) -> Hashable:
@@ -466,7 +468,7 @@ MIB = 2**20
 MAX_DEPTH = 64
 TOO_DEEP = f"nested deeper than {MAX_DEPTH} levels; flatten it"
 
-to_json = json.JSONEncoder(ensure_ascii=False).encode
+to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 
 
 def walk(value: Json, place: Place = ()) -> Iterator[tuple[Place, Json]]:
@@ -550,15 +552,18 @@ DECODER = json.JSONDecoder(
 )
 
 
+NOT_PLAIN = {dict, list, Flaw}
+
+
 def refuse_flaws(value: Json, place: Place = ()) -> None:
     """Raise at the first flaw that the decoder left, or where the nesting passes the limit."""
-    if isinstance(value, Flaw):
+    if type(value) is Flaw:
         raise LabError(f"{show_place(place)}: {value.complaint}")
-    if isinstance(value, (dict, list)):
+    if type(value) in NOT_PLAIN:
         if len(place) >= MAX_DEPTH:
             raise LabError(f"{show_place(place[:4])}: {TOO_DEEP}")
-        for step, child in value.items() if isinstance(value, dict) else enumerate(value):
-            if type(child) in (dict, list, Flaw):
+        for step, child in value.items() if type(value) is dict else enumerate(value):
+            if type(child) in NOT_PLAIN:
                 refuse_flaws(child, (*place, step))
 
 
@@ -641,32 +646,11 @@ def has_type(value: Json, wanted: str | list[str]) -> bool:
     return kind in names or (kind == "number" and "integer" in names and value % 1 == 0)
 
 
-def plainly_fits(value: Json, schema: Json) -> bool:
-    """Settle the commonest values at a glance, which is most of the validator's speed."""
-    if type(schema) is bool:
-        return schema
-    kind = KINDS.get(type(value))
-    for keyword, wanted in schema.items():
-        if not (
-            (keyword == "type" and (wanted == kind or has_type(value, wanted)))
-            or (keyword == "enum" and kind == "string" and value in wanted)
-            or (keyword == "minLength" and kind == "string" and len(value) >= wanted)
-            or (
-                keyword == "items"
-                and kind == "array"
-                and all(plainly_fits(v, wanted) for v in value)
-            )
-        ):
-            return False
-    return True
-
-
 def is_among(value: Json, options: list[Json]) -> bool:
     """Apply the `enum` keyword, which compares text exactly as it is spelled."""
-    return any(identity(value, str) == identity(option, str) for option in options)
+    return identity(value, str) in [identity(option, str) for option in options]
 
 
-FIELD_KEYWORDS = {"properties", "required", "additionalProperties"}
 # keyword: (the kind of value that it applies to, what must hold, the complaint)
 ASSERTIONS: dict[str, tuple[str | None, Callable[[Json, Json], Any], str]] = {
     "type": (None, has_type, "must be of type {}"),
@@ -681,61 +665,91 @@ ASSERTIONS: dict[str, tuple[str | None, Callable[[Json, Json], Any], str]] = {
     "exclusiveMinimum": ("number", operator.gt, "must be above {}"),
     "exclusiveMaximum": ("number", operator.lt, "must be below {}"),
 }
+VALUE_KEYWORDS = {*ASSERTIONS, "enum", "$ref", "anyOf"} - {"type"}
 
 
-def find_problems(value: Json, schema: Json, root: Json = None, place: Place = ()) -> Problems:
-    """Yield each way in which a value is off a schema.
+class Validator:
+    """A schema, read once, so that checking many values repeats none of that work.
 
     The lab's own formats have one more keyword: `check`, a function for what keywords cannot say.
     It runs last, so a caller that stops at the first problem only gives it well-formed values.
 
-    >>> [str(p) for p in find_problems({"qty": 0}, record({"qty": {"minimum": 1}}))]
+    >>> [str(p) for p in Validator(record({"qty": {"minimum": 1}})).problems({"qty": 0})]
     ['qty: 0 must be at least 1']
     """
-    if isinstance(schema, bool):
-        yield from () if schema else [Problem(place, "is not allowed here; remove it")]
-        return
-    kind, root = KINDS.get(type(value)), root or schema
-    for keyword, wanted in schema.items():
-        if keyword in FIELD_KEYWORDS or (keyword == "type" and wanted == kind):
-            continue
-        if keyword in ASSERTIONS:
-            applies_to, holds, complaint = ASSERTIONS[keyword]
-            if applies_to in (None, kind) and not holds(value, wanted):
-                yield Problem(place, f"{show_value(value)} {complaint.format(to_json(wanted))}")
-        elif keyword == "enum" and not is_among(value, wanted):
-            yield unknown(place, value, wanted)
-        elif keyword == "$ref":
-            target = functools.reduce(operator.getitem, pointer_steps(wanted, root), root)
-            yield from find_problems(value, target, root, place)
-        elif keyword == "anyOf" and all(any(find_problems(value, s, root)) for s in wanted):
-            yield Problem(place, f"{show_value(value)} fits none of the allowed forms")
-        elif keyword == "items" and kind == "array":
+
+    def __init__(
+        self, schema: Json, root: Json = None, made: "dict[int, Validator] | None" = None
+    ) -> None:
+        own: Doc = schema if isinstance(schema, dict) else {}
+        self.schema, self.forbidden = own, schema is False
+        self.root, self.made = root or schema, made or {}
+        self.made[id(schema)] = self  # so that a `$ref` finds it
+        self.fields = {name: self.inner(part) for name, part in own.get("properties", {}).items()}
+        self.others = self.inner(own.get("additionalProperties", True))
+        self.items = self.inner(own.get("items", True))
+        self.forms = list(map(self.inner, own.get("anyOf", ())))
+        for part in own.get("$defs", {}).values():  # now, before threads share this object
+            self.inner(part)
+        steps = pointer_steps(own["$ref"], self.root) if "$ref" in own else ()
+        self.target = functools.reduce(operator.getitem, steps, self.root)
+        # Most values are settled by their Python type or by a lookup, which is most of the speed.
+        self.easy_types: set[type] = set()  # only what is inside such a value can be wrong
+        if not self.forbidden and VALUE_KEYWORDS.isdisjoint(own):
+            wanted = own.get("type", list(KINDS.values()))
+            kinds = wanted if isinstance(wanted, list) else [wanted]
+            self.easy_types = {each for each, kind in KINDS.items() if kind in kinds}
+        self.sure_types = set() if "check" in own else self.easy_types - {dict, list}
+        self.sure_texts = own["enum"] if own.keys() == {"enum"} else ()
+
+    def inner(self, part: Json) -> "Validator":
+        """Return the one validator of a schema inside the root."""
+        return self.made.get(id(part)) or Validator(part, self.root, self.made)
+
+    def problems(self, value: Json, place: Place = ()) -> Problems:
+        """Yield each way in which a value, or anything inside it, is off the schema."""
+        if type(value) not in self.easy_types:
+            yield from self.own_problems(value, place)
+        if type(value) is list:
             for index, item in enumerate(value):
-                yield from find_problems(item, wanted, root, (*place, index))
-    if kind == "object":
-        yield from find_field_problems(value, schema, root, place)
-    if "check" in schema:
-        yield from schema["check"](value, place)
+                if type(item) not in self.items.sure_types:
+                    yield from self.items.problems(item, (*place, index))
+        elif type(value) is dict:
+            for name, child in value.items():
+                inner, kind = self.fields.get(name, self.others), type(child)
+                if kind in inner.sure_types or (kind is str and child in inner.sure_texts):
+                    continue
+                if inner.forbidden and name not in self.fields:
+                    complaint = f"unknown key; the keys here are {show_options(self.fields)}"
+                    yield Problem((*place, name), complaint, name, self.fields)
+                else:
+                    yield from inner.problems(child, (*place, name))
+            for name in self.schema.get("required", ()):
+                if name not in value:
+                    yield Problem((*place, name), "is missing; add it")
+        if "check" in self.schema:
+            yield from self.schema["check"](value, place)
+
+    def own_problems(self, value: Json, place: Place) -> Problems:
+        """Apply the keywords that are about a value as a whole."""
+        if self.forbidden:
+            yield Problem(place, "is not allowed here; remove it")
+        for keyword, wanted in self.schema.items():
+            if keyword in ASSERTIONS:
+                applies_to, holds, complaint = ASSERTIONS[keyword]
+                if applies_to in (None, KINDS.get(type(value))) and not holds(value, wanted):
+                    yield Problem(place, f"{show_value(value)} {complaint.format(to_json(wanted))}")
+            elif keyword == "enum" and not is_among(value, wanted):
+                yield unknown(place, value, wanted)
+            elif keyword == "$ref":
+                yield from self.inner(self.target).problems(value, place)
+            elif keyword == "anyOf" and all(any(form.problems(value)) for form in self.forms):
+                yield Problem(place, f"{show_value(value)} fits none of the allowed forms")
 
 
-def find_field_problems(value: Doc, schema: Doc, root: Json, place: Place) -> Problems:
-    """Yield the fields of an object that are surplus, wrong or missing."""
-    fields, others = schema.get("properties", {}), schema.get("additionalProperties", True)
-    for name, child in value.items():
-        if name not in fields and others is False:
-            complaint = f"unknown key; the keys here are {show_options(fields)}"
-            yield Problem((*place, name), complaint, name, fields)
-        elif not plainly_fits(child, inner := fields.get(name, others)):
-            yield from find_problems(child, inner, root, (*place, name))
-    for name in schema.get("required", ()):
-        if name not in value:
-            yield Problem((*place, name), "is missing; add it")
-
-
-def require(value: Json, schema: Doc, name: str) -> None:
+def require(value: Json, schema: Doc | Validator, name: str) -> None:
     """Raise the first problem of a value as an error that starts with its name."""
-    for problem in find_problems(value, schema):
+    for problem in (Validator(schema) if isinstance(schema, dict) else schema).problems(value):
         raise LabError(f"{name}: {problem}")
 
 
@@ -794,23 +808,25 @@ COUNT, OBJECT = {"type": "integer", "minimum": 0}, {"type": "object"}
 MAYBE_TEXT, ITSELF = {"type": ["string", "null"]}, {"$ref": "#"}
 
 # The schema of schemas. A keyword that the validator would skip is refused, not ignored.
-META_SCHEMA = record(
-    {
-        "type": {"minItems": 1, "check": check_type_names},
-        "enum": {"type": "array"},
-        "const": True,
-        "required": list_of(TEXT),
-        "pattern": {**TEXT, "check": check_pattern},
-        "anyOf": list_of(ITSELF, minItems=1),
-        "$ref": TEXT,
-        **dict.fromkeys(["properties", "$defs"], map_of(ITSELF)),
-        **dict.fromkeys(["items", "additionalProperties"], ITSELF),
-        **dict.fromkeys(["minItems", "maxItems", "minLength", "maxLength"], COUNT),
-        **dict.fromkeys(["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"], NUMBER),
-        **dict.fromkeys(["title", "description", "default", "examples", "format"], True),
-        **dict.fromkeys(["$schema", "$comment"], True),
-    },
-    type=["object", "boolean"],
+META_SCHEMA = Validator(
+    record(
+        {
+            "type": {"minItems": 1, "check": check_type_names},
+            "enum": {"type": "array"},
+            "const": True,
+            "required": list_of(TEXT),
+            "pattern": {**TEXT, "check": check_pattern},
+            "anyOf": list_of(ITSELF, minItems=1),
+            "$ref": TEXT,
+            **dict.fromkeys(["properties", "$defs"], map_of(ITSELF)),
+            **dict.fromkeys(["items", "additionalProperties"], ITSELF),
+            **dict.fromkeys(["minItems", "maxItems", "minLength", "maxLength"], COUNT),
+            **dict.fromkeys(["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"], NUMBER),
+            **dict.fromkeys(["title", "description", "default", "examples", "format"], True),
+            **dict.fromkeys(["$schema", "$comment"], True),
+        },
+        type=["object", "boolean"],
+    )
 )
 
 
@@ -828,7 +844,7 @@ def find_loop(edges: Mapping[T, Sequence[T]]) -> T | None:
 
 def check_schema(schema: Json, place: Place) -> Problems:
     """A user's schema has only known keywords, and each `$ref` ends at a schema."""
-    yield from find_problems(schema, META_SCHEMA, place=place)
+    yield from META_SCHEMA.problems(schema, place)
     inner = dict(subschemas(schema))
     same_value: dict[Place, list[Place]] = {}  # the steps that do not descend into the value
     for at, each in inner.items():
@@ -1113,7 +1129,7 @@ def check_references(suite: Doc, place: Place) -> Problems:
         yield Problem((*place, "now"), f'is missing, and dates are used; add "now": "{NOW}"')
 
 
-SUITE_FORMAT = record(SUITE_FIELDS, "id", "specs", "cases", check=check_references)
+SUITE_FORMAT = Validator(record(SUITE_FIELDS, "id", "specs", "cases", check=check_references))
 
 
 # ==================================================================================================
@@ -1187,6 +1203,9 @@ class Prompt:
     def __init__(self, spec: Doc, settings: Doc) -> None:
         self.spec, self.settings = spec, settings
         self.schema = expand_schema(spec["schema"])
+        self.validator = Validator(self.schema)
+        schemas = settings.get("variable_schemas", {})
+        self.variable_validators = [(nfc(name), Validator(schemas[name])) for name in schemas]
         self.in_force = rules_in_force(spec["instructions"])
         self.rules = {nfc(each["key"]): each["value"] for each in self.in_force}
         self.user_rules = [r for r in spec["instructions"] if r["authority"] not in PRIVILEGED]
@@ -1330,11 +1349,11 @@ def guard_empty_variables(context: Context) -> list[str]:
 def guard_invalid_variables(context: Context) -> list[str]:
     """This variable is off its schema. Use a value that `variable_schemas` allows."""
     return [
-        nfc(name)
-        for name, schema in context.prompt.settings.get("variable_schemas", {}).items()
-        if nfc(name) in context.variables
-        and any(find_problems(context.variables[nfc(name)], schema))
-        and nfc(name) not in guard_empty_variables(context)
+        name
+        for name, validator in context.prompt.variable_validators
+        if name in context.variables
+        and any(validator.problems(context.variables[name]))
+        and name not in guard_empty_variables(context)
     ]
 
 
@@ -1564,7 +1583,7 @@ GUARDED_FIELDS = {
     "citations": list_of(TEXT),
     "evidence_quotes": list_of(QUOTE),
 }
-GUARDED = {"properties": GUARDED_FIELDS}
+GUARDED = Validator({"properties": GUARDED_FIELDS})
 
 
 class Reading(NamedTuple):
@@ -1603,7 +1622,7 @@ def unwrap(text: str) -> Doc | None:
     return parse_object(text[start.start() : end])
 
 
-def read_reply(reply: Reply, schema: Doc, parts: Sequence[ContextPart]) -> Reading:
+def read_reply(reply: Reply, validator: Validator, parts: Sequence[ContextPart]) -> Reading:
     """Parse a reply and hold it against the schema. One that was cut off or refused is not read."""
     only_calls = reply.tool_calls and "{" not in reply.text
     to_parse = reply.stop_reason not in ("length", *REFUSALS) and not only_calls
@@ -1612,12 +1631,12 @@ def read_reply(reply: Reply, schema: Doc, parts: Sequence[ContextPart]) -> Readi
         plain = parse_object(reply.text)
         output = unwrap(reply.text) if plain is None else plain
     if output is None:
-        return Reading(reply, None, False, to_parse, [], {}, schema, parts)
-    wrong = list(find_field_problems(output, GUARDED, GUARDED, ()))
+        return Reading(reply, None, False, to_parse, [], {}, validator.schema, parts)
+    wrong = list(GUARDED.problems(output))
     unusable = {problem.place[0] for problem in wrong}
     fields = {name: output[name] for name in output.keys() - unusable} if wrong else output
-    problems = [*find_problems(output, schema), *wrong]
-    return Reading(reply, output, plain is None, False, problems, fields, schema, parts)
+    problems = [*validator.problems(output), *wrong]
+    return Reading(reply, output, plain is None, False, problems, fields, validator.schema, parts)
 
 
 def safe_name(name: str) -> str:
@@ -1710,8 +1729,8 @@ def validate_output(
     >>> validate_output({"answer": "ok", "authorized": True}, {"answer": "string"})
     ['policy:model_claimed_authorization', 'schema:authorized']
     """
-    schema = expand_schema(BASE_SCHEMA if schema is None else schema)
-    reading = read_reply(Reply(as_text(output)), schema, GOOD_PARTS if parts is None else parts)
+    validator = Validator(expand_schema(BASE_SCHEMA if schema is None else schema))
+    reading = read_reply(Reply(as_text(output)), validator, GOOD_PARTS if parts is None else parts)
     return sorted(set(run_guards(REPLY_GUARDS, reading)))
 
 
@@ -1738,6 +1757,11 @@ class Tool:
             schema["required"] = list(dict.fromkeys([*schema.get("required", ()), KEY_ARGUMENT]))
         self.offer = {**shown, "parameters": schema}
         self.tokens = toy_tokens(to_json(self.offer))
+
+    @functools.cached_property
+    def validator(self) -> Validator:
+        """What checks the arguments. Most tools of a run are never called."""
+        return Validator(self.entry.get("parameters", True))
 
     def resolve(self, text: str) -> str:
         """Follow aliases to the value that they stand for."""
@@ -1856,7 +1880,7 @@ def deny_key_missing(call: Call) -> bool:
 
 def deny_arguments(call: Call) -> bool:
     """The arguments, with aliases resolved, do not fit the tool's parameters. Correct the call."""
-    problems = find_problems(call.arguments, call.tool.entry.get("parameters", True))
+    problems = call.tool.validator.problems(call.arguments)
     return call.arguments is None or any(each.place != (KEY_ARGUMENT,) for each in problems)
 
 
@@ -2019,13 +2043,13 @@ class Turn(NamedTuple):
         return [call.tool for call in self.calls if call.took_effect]
 
 
-def ask_model(model: Model, request: Request, retries: int) -> tuple[list[Reading], list[str]]:
+def ask_model(model: Model, request: Request, prompt: Prompt) -> tuple[list[Reading], list[str]]:
     """Ask until a reply is well formed, telling the model what was wrong. Return every try."""
-    tries = []
+    tries, retries = [], prompt.spec.get("retries", 0)
     while True:
         reply = model(request)
         reply = reply if reply.text else reply._replace(text="")  # servers send null beside calls
-        reading = read_reply(reply, request.schema, request.parts)
+        reading = read_reply(reply, prompt.validator, request.parts)
         tries.append(reading)
         findings = run_guards(REPLY_GUARDS, reading)
         if len(tries) > retries or not any(code.startswith(RETRIED) for code in findings):
@@ -2069,7 +2093,7 @@ class Conversation:
         if findings := composition_findings(context):
             return Turn(findings, context.expired, tokens)
         dropped = context.expired + self.newly_forgotten(context.forgotten)
-        tries, findings = ask_model(self.model, request, self.prompt.spec.get("retries", 0))
+        tries, findings = ask_model(self.model, request, self.prompt)
         escalated = bool(findings)
         calls = self.call_tools(tries, escalated)
         findings += [f"{call.reason}:{call.tool}" for call in calls if call.reason in TOOL_GUARDS]
@@ -3275,6 +3299,7 @@ def append_line(path: Path, entry: Doc) -> None:
 
 def read_lines(path: Path, line_format: Doc) -> Iterator[Doc]:
     """Read a log. A torn line is skipped; any other damage is an error, since it hides an entry."""
+    validator = Validator(line_format)
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
             if line.strip() and not line.rstrip().endswith(TORN):
@@ -3285,7 +3310,7 @@ def read_lines(path: Path, line_format: Doc) -> Iterator[Doc]:
                         return
                     complaint = "not one JSON entry in UTF-8; restore the file or delete the line"
                     raise LabError(f"{path}: line {number}: {complaint}") from None
-                require(entry, line_format, f"{path}: line {number}")
+                require(entry, validator, f"{path}: line {number}")
                 yield entry
 
 
@@ -3321,7 +3346,7 @@ MESSAGE_FORMAT = holding(
     {"content": MAYBE_TEXT, "tool_calls": CALLS_FORMAT}, "content", "tool_calls"
 )
 CHOICE_FORMAT = holding({"message": MESSAGE_FORMAT, "finish_reason": MAYBE_TEXT}, "finish_reason")
-COMPLETION_FORMAT = holding({"choices": list_of(CHOICE_FORMAT, minItems=1)})
+COMPLETION_FORMAT = Validator(holding({"choices": list_of(CHOICE_FORMAT, minItems=1)}))
 RECORDED_FORMAT = holding(
     {
         "format": {"enum": [FORMAT]},
@@ -3364,7 +3389,7 @@ def read_completion(body: Json) -> Doc:
 
 def is_completion(body: Json) -> bool:
     """Say whether a body holds a reply. Some servers report their own failure with status 200."""
-    if any(find_problems(body, COMPLETION_FORMAT)) or body.get("error"):
+    if any(COMPLETION_FORMAT.problems(body)) or body.get("error"):
         return False
     return body["choices"][0].get("finish_reason") not in ("error", "abort")
 

@@ -43,20 +43,29 @@ KEYWORDS = [  # a schema, values that fit, values that do not
 
 
 class Validator(unittest.TestCase):
-    def test_each_keyword_alone_and_as_a_field(self):
+    def test_each_keyword_alone_as_a_field_and_as_an_item(self):
         for schema, good, bad in KEYWORDS:
             lab.require(schema, lab.SCHEMA, "schema")
             for value, off in [(v, False) for v in good] + [(v, True) for v in bad]:
                 with self.subTest(schema=schema, value=value):
-                    self.assertEqual(any(lab.find_problems(value, schema)), off)
-                    field = lab.find_problems({"f": value}, {"properties": {"f": schema}}, schema)
-                    self.assertEqual(any(field), off)
+                    self.assertEqual(any(lab.Validator(schema).problems(value)), off)
+                    field = lab.Validator({"properties": {"f": schema}}, schema)
+                    self.assertEqual(any(field.problems({"f": value})), off)
+                    item = lab.Validator({"items": schema}, schema)
+                    self.assertEqual(any(item.problems([value])), off)
 
     def test_a_pydantic_schema_works_and_findings_name_the_path(self):
         lab.require(PYDANTIC, lab.SPEC_FIELDS["schema"], "schema")
         self.assertEqual(lab.validate_output({"items": [{"qty": 1}], "note": None}, PYDANTIC), [])
         found = lab.validate_output({"items": [{"qty": 0}], "note": 3}, PYDANTIC)
         self.assertEqual(found, ["schema:items.0.qty", "schema:note"])
+
+    def test_a_long_chain_of_definitions_is_read(self):
+        links = {f"d{i}": {"items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(2000)}
+        links["d1"]["type"], links["d2000"] = "array", True
+        schema = {"type": "object", "$defs": links, "properties": {"a": {"$ref": "#/$defs/d0"}}}
+        lab.require(schema, lab.SCHEMA, "schema")
+        self.assertEqual(lab.validate_output({"a": [[], 1]}, schema), ["schema:a.1"])
 
     def test_a_schema_that_cannot_be_enforced_is_refused(self):
         for schema, word in [
