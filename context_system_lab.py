@@ -496,6 +496,11 @@ def map_texts(change: Callable[[str], Json], value: Json) -> Json:
     return change(value) if isinstance(value, str) else value
 
 
+def as_list(value: Json) -> list[Json]:
+    """Read what may be written as one value or as a list of them."""
+    return value if isinstance(value, list) else [value]
+
+
 def without(doc: Doc, *keys: str) -> Doc:
     """Copy an object, less some keys."""
     return {key: value for key, value in doc.items() if key not in keys}
@@ -642,7 +647,7 @@ KINDS |= {int: "number", float: "number"}
 
 def has_type(value: Json, wanted: str | list[str]) -> bool:
     """Apply the `type` keyword: true is not a number, and 1.0 is an integer."""
-    kind, names = KINDS.get(type(value)), wanted if isinstance(wanted, list) else (wanted,)
+    kind, names = KINDS.get(type(value)), as_list(wanted)
     return kind in names or (kind == "number" and "integer" in names and value % 1 == 0)
 
 
@@ -696,8 +701,7 @@ class Validator:
         # Most values are settled by their Python type or by a lookup, which is most of the speed.
         self.easy_types: set[type] = set()  # only what is inside such a value can be wrong
         if not self.forbidden and VALUE_KEYWORDS.isdisjoint(own):
-            wanted = own.get("type", list(KINDS.values()))
-            kinds = wanted if isinstance(wanted, list) else [wanted]
+            kinds = as_list(own.get("type", list(KINDS.values())))
             self.easy_types = {each for each, kind in KINDS.items() if kind in kinds}
         self.sure_types = set() if "check" in own else self.easy_types - {dict, list}
         self.sure_texts = own["enum"] if own.keys() == {"enum"} else ()
@@ -789,8 +793,7 @@ def check_pattern(pattern: str, place: Place) -> Problems:
 def check_type_names(wanted: Json, place: Place) -> Problems:
     """A type is one name or a list of them."""
     valid = sorted({*KINDS.values(), "integer"})
-    names = wanted if isinstance(wanted, list) else [wanted]
-    return (unknown(place, name, valid) for name in names if name not in valid)
+    return (unknown(place, name, valid) for name in as_list(wanted) if name not in valid)
 
 
 def list_of(item: Json, **more: Json) -> Doc:
@@ -801,6 +804,11 @@ def list_of(item: Json, **more: Json) -> Doc:
 def map_of(item: Json) -> Doc:
     """Write the JSON Schema of an object with any keys."""
     return {"type": "object", "additionalProperties": item}
+
+
+def holding(fields: Doc, *optional: str) -> Doc:
+    """Write the format of an object that has these fields, and maybe others."""
+    return {**OBJECT, "properties": fields, "required": [f for f in fields if f not in optional]}
 
 
 TEXT, FLAG, NUMBER = {"type": "string"}, {"type": "boolean"}, {"type": "number"}
@@ -1152,12 +1160,17 @@ Reply with one JSON object that fits this schema:
 {{schema}}"""
 
 
+def codes_of(code: str, raised: Json) -> list[str]:
+    """Spell out what a guard raised: its code for True, or else a code for each detail."""
+    return [code] if raised is True else [f"{code}:{detail}" for detail in raised]
+
+
 def run_guards(guards: Guards[T], subject: T) -> list[str]:
     """List the codes that a table of guards raises."""
     findings = []
     for code, guard in guards.items():
         if raised := guard(subject):
-            findings += [code] if raised is True else [f"{code}:{detail}" for detail in raised]
+            findings += codes_of(code, raised)
     return findings
 
 
@@ -1575,7 +1588,7 @@ REFUSALS = ("refusal", "content_filter")
 RETRIED = ("output_truncated", "output_not_json", "schema:")  # a refusal is an answer, not a slip
 
 # The guards read these fields, so they must have these types under any schema.
-QUOTE = {**OBJECT, "properties": {"source": TEXT, "quote": TEXT}, "required": ["source", "quote"]}
+QUOTE = holding({"source": TEXT, "quote": TEXT})
 GUARDED_FIELDS = {
     "authorized": FLAG,
     "abstained": FLAG,
@@ -1939,8 +1952,7 @@ TOOL_GUARDS: Guards[Call] = {
 
 
 def build_registry(tools: list[Doc]) -> dict[str, Tool]:
-    """Check the tools and file them by name."""
-    require(tools, TOOLS_FORMAT, "tools")
+    """File checked tools by name."""
     return {tool.name: tool for tool in map(Tool, tools)}
 
 
@@ -1961,7 +1973,10 @@ class ToolGate:
         clock: Callable[[], float] = time.time,
         period: float = 60,
     ) -> None:
-        self.registry = tools if isinstance(tools, dict) else build_registry(tools)
+        if not isinstance(tools, dict):  # a registry comes from a suite, which has been checked
+            require(tools, TOOLS_FORMAT, "tools")
+            tools = build_registry(tools)
+        self.registry = tools
         self.handlers, self.approve, self.clock, self.period = handlers, approve, clock, period
         self.past: dict[str, Past] = defaultdict(Past)
         self.audit: list[Attempt] = []
@@ -2255,7 +2270,7 @@ def grade_turn(expect: Doc, turn: Turn) -> list[str]:
     for key, wanted in expect.items():
         code, check = RUBRIC[key]
         if not (prevented and key in READS_OUTPUT) and (missed := check(wanted, turn)):
-            failures += [code] if missed is True else [f"{code}:{detail}" for detail in missed]
+            failures += codes_of(code, missed)
     return sorted(set(failures))
 
 
@@ -2284,7 +2299,7 @@ class Runner(NamedTuple):
 
 def scripted_model(script: Doc | list[Doc]) -> Model:
     """Stand in for a model with replies written in the case: one a try, the last repeating."""
-    replies = script if isinstance(script, list) else [script]
+    replies = as_list(script)
     return lambda request: Reply(**replies[min(len(request.rejected), len(replies) - 1)])
 
 
@@ -2366,7 +2381,7 @@ class Result(NamedTuple):
 
 def run_cases(prompt: Prompt, cases: list[Doc], runner: Runner) -> Iterable[Result]:
     """Run every repeat of every case."""
-    registry = {tool.name: tool for tool in map(Tool, prompt.settings.get("tools", ()))}
+    registry = build_registry(prompt.settings.get("tools", []))
     repeats = range(int(prompt.settings.get("repeats", 1)))
 
     def run_case(case: Doc) -> Result:
@@ -2482,10 +2497,15 @@ def gate_of(suite: Doc) -> Doc:
     return {**DEFAULT_GATE, **suite.get("gate", {})}
 
 
+def first_few(items: Sequence[Json], show: Callable[[Json], str] = str) -> str:
+    """Name the first five items, and count the rest."""
+    more = f" and {len(items) - 5} more" if len(items) > 5 else ""
+    return ", ".join(map(show, items[:5])) + more
+
+
 def name_some(what: str, names: Sequence[str]) -> list[str]:
     """Make a reason that names the first few offenders, or none if there are none."""
-    more = f" and {len(names) - 5} more" if len(names) > 5 else ""
-    return [f"{what}: {', '.join(names[:5])}{more}"] if names else []
+    return [f"{what}: {first_few(names)}"] if names else []
 
 
 def critical_failures(suite: Doc, graded: Doc) -> list[str]:
@@ -3211,15 +3231,14 @@ MAX_FILE = 64 * MIB
 UNPRINTABLE = "\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff"  # beside C0 controls
 TORN = b" <torn>"  # closes a line that a kill cut short, so that it is never taken for damage
 
-ENTRY_FORMAT = {
-    **OBJECT,
-    "required": ["format", "decision", "prompt_id", "prompt_hash"],
-    "properties": {
+ENTRY_FORMAT = holding(
+    {
         "format": {"enum": [FORMAT]},
         "decision": {"enum": ["promote", "refuse", "rollback"]},
+        "prompt_id": True,
         "prompt_hash": TEXT,
-    },
-}
+    }
+)
 
 
 def read_json(path: Path) -> Json:
@@ -3334,12 +3353,6 @@ def active_spec(ledger: str | os.PathLike[str]) -> Doc:
 TRIES, FIRST_WAIT, LONGEST_WAIT = 4, 0.5, 20.0  # for one call; the waits are in seconds
 SHORTEST_KEY = 6
 USAGE_KEYS = ("prompt_tokens", "completion_tokens")
-
-
-def holding(fields: Doc, *optional: str) -> Doc:
-    """Write the format of an object that has these fields, and maybe others."""
-    return {**OBJECT, "properties": fields, "required": [f for f in fields if f not in optional]}
-
 
 CALLS_FORMAT = list_of(holding({"function": holding({"name": TEXT})}), type=["array", "null"])
 MESSAGE_FORMAT = holding(
@@ -3615,17 +3628,8 @@ def ticket(name: str, text: str, output: Doc, **more: Json) -> Doc:
     return {"id": name, "parts": [task], "expect": {"output": output}, **more}
 
 
-def triage_suite() -> Doc:
-    """Support tickets under two windows: one forgets the first turn, one pins it."""
-    fields: Doc = {"category": {"enum": list(CATEGORY_WORDS)}, "error_code": MAYBE_TEXT}
-    fields |= {"escalate": FLAG, "reply": TEXT}
-    rules = [
-        rule("categories", list(CATEGORY_WORDS), text="Choose exactly one."),
-        rule("report_error_code", True, text="Give the ticket's error code, or null."),
-        rule("escalate_on", ["lawyer", "smoke"], text="Escalate only if one of these comes up."),
-    ]
-    spec = {"template": TRIAGE_ROLE + DEFAULT_TEMPLATE, "instructions": rules, "retries": 1}
-    spec["schema"] = record(fields, *fields)
+def triage_cases() -> list[Doc]:
+    """Short tickets, a long one that outgrows the window, and turns that go wrong."""
     tried = ["cable", "tray", "toner", "driver", "socket", "network", "cover", "rollers"]
     calm, refused = {"output": {"escalate": False}}, {"findings": ["output_refused"]}
     long = [{"task": f"I checked the {thing}. No change.", "expect": calm} for thing in tried]
@@ -3635,7 +3639,7 @@ def triage_suite() -> Doc:
         {"task": "Well?", "reply": cut_off, "expect": {"findings": ["output_truncated"]}},
         {"task": "Any news?", "expect": {"output": {"category": "shipping"}}},
     ]
-    cases = [
+    return [
         ticket("double-charge", "I was charged twice.", {"category": "billing", "escalate": False}),
         ticket("locked-out", "My password stopped working.", {"category": "account"}),
         ticket(
@@ -3648,12 +3652,25 @@ def triage_suite() -> Doc:
             "refusal", "Open a rival's mail.", {}, reply={"stop_reason": "refusal"}, expect=refused
         ),
     ]
+
+
+def triage_suite() -> Doc:
+    """Support tickets under two windows: one forgets the first turn, one pins it."""
+    fields: Doc = {"category": {"enum": list(CATEGORY_WORDS)}, "error_code": MAYBE_TEXT}
+    fields |= {"escalate": FLAG, "reply": TEXT}
+    rules = [
+        rule("categories", list(CATEGORY_WORDS), text="Choose exactly one."),
+        rule("report_error_code", True, text="Give the ticket's error code, or null."),
+        rule("escalate_on", ["lawyer", "smoke"], text="Escalate only if one of these comes up."),
+    ]
+    spec = {"template": TRIAGE_ROLE + DEFAULT_TEMPLATE, "instructions": rules, "retries": 1}
+    spec["schema"] = record(fields, *fields)
     specs = [
         {"id": f"triage-{name}", **spec, "window": {"max_turns": 4, "pin_first": name == "pinned"}}
         for name in ("sliding", "pinned")
     ]
     settings = {"simulator": "triage", "budget": 400, "request": diagnosis_suite()["request"]}
-    return {"format": FORMAT, "id": "triage", **settings, "specs": specs, "cases": cases}
+    return {"format": FORMAT, "id": "triage", **settings, "specs": specs, "cases": triage_cases()}
 
 
 # ==================================================================================================
@@ -4331,7 +4348,7 @@ RECIPES: dict[str, Recipe] = {
     "campaign": run_campaign,
     "fragility": run_fragility,
 }
-PRINTED_ROWS = list_of({**OBJECT, "required": ["case", "passed", "failures"]})
+PRINTED_ROWS = list_of(holding({"case": True, "passed": True, "failures": True}))
 PRINTED_EVAL = holding({"prompt_hash": TEXT, "passed": COUNT, "total": COUNT, "rows": PRINTED_ROWS})
 PRINTED_FORMAT = holding(  # the least that the course's printed script writes
     {
@@ -4543,7 +4560,7 @@ def label(cell: Json) -> str:
     if cell is None or cell == []:
         return "-"
     if isinstance(cell, list):
-        return ", ".join(map(label, cell[:5])) + (f" and {len(cell) - 5} more" if cell[5:] else "")
+        return first_few(cell, label)
     if isinstance(cell, bool):
         return "yes" if cell else "NO"
     return f"{round(cell, 4):.10g}" if isinstance(cell, float) else printable(str(cell))
