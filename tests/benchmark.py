@@ -1,6 +1,7 @@
 """Times whole runs of the module: `python -m tests.benchmark`. The test command leaves it out.
 
 Each figure is the median of three processes. CPU time and memory need Linux or macOS.
+The last table runs each input that could grow faster than its size, and one ten times as large.
 """
 
 import json
@@ -11,14 +12,28 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
+import context_system_lab as lab
 from tests.server import Server, fine
-from tests.support import SCRIPT, make_case, make_suite, state, task
+from tests.support import (
+    SCRIPT,
+    make_case,
+    make_suite,
+    own_spec,
+    own_suite,
+    reply,
+    save,
+    state,
+    task,
+)
+from tests.test_student_work import AS_BLOCK
 
 MEMORY_UNIT = 2**20 if sys.platform == "darwin" else 2**10
 
 
-def measure(name, *args):
+def timed(*args):
+    """The wall time, CPU time and peak memory of a command that must exit 0."""
     runs = []
     for _ in range(3):
         with tempfile.TemporaryDirectory() as out:
@@ -28,9 +43,13 @@ def measure(name, *args):
             _, child.returncode, used = os.wait4(child.pid, 0)
             wall = time.perf_counter() - started
         if child.returncode:
-            sys.exit(f"{name} failed")
+            sys.exit(f"{args} failed")
         runs.append((wall, used.ru_utime + used.ru_stime, used.ru_maxrss / MEMORY_UNIT))
-    wall, cpu, memory = map(statistics.median, zip(*runs, strict=True))
+    return list(map(statistics.median, zip(*runs, strict=True)))
+
+
+def measure(name, *args):
+    wall, cpu, memory = timed(*args)
     print(f"{name:32} {wall:6.2f} s wall {cpu:6.2f} s CPU {memory:5.0f} MiB", flush=True)
 
 
@@ -61,20 +80,109 @@ def measure_calls(path):
     print(f"{'  first request to last reply':32} {statistics.median(spans):6.2f} s wall")
 
 
-def main(folder):
-    path = Path(folder, "suite.json")
+def promotions(size):
+    ledger = lab.Ledger()
+    with open("ledger.jsonl", "w") as file:
+        for index in range(size):
+            entry = ledger.entry_for("promote", own_spec(id=f"v{index}"))
+            ledger.add(entry)
+            print(json.dumps(entry), file=file)
+    return "release", save(own_suite()), "--ledger", "ledger.jsonl"
+
+
+def requirements_by_cases(size):
+    cases = [make_case(id=f"c{index}", tags=["all", str(index)]) for index in range(size)]
+    tags = [[str(index)] if index % 2 else ["all"] for index in range(size)]
+    needs = [{"id": str(at), "tags": each, "min_pass_rate": 1} for at, each in enumerate(tags)]
+    return "run", save(make_suite(cases=cases, requirements=needs))
+
+
+def citations_by_parts(size):
+    sources = [f"plant:{index}" for index in range(size)]
+    parts = [state(source=source) for source in sources]
+    return "run", save(make_suite(case={"parts": parts, "reply": reply(citations=sources)}))
+
+
+def quotes_by_source(size):
+    source = state(" ".join(f"line {index}." for index in range(100 * size)))
+    quotes = [{"source": "plant:4", "quote": f"line {100 * index}."} for index in range(size)]
+    case = {"parts": [source], "reply": reply(evidence_quotes=quotes)}
+    return "run", save(make_suite({"schema": {"type": "object"}}, case))
+
+
+def tools_by_allowed_tools(size):
+    names = [f"tool_{index}" for index in range(size)]
+    return "run", save(make_suite({"allowed_tools": names}, tools=[{"name": n} for n in names]))
+
+
+def turns_without_a_window(size):
+    step = {key: make_case()[key] for key in ("reply", "expect")}
+    return "run", save(make_suite(case={"follow_ups": [{"task": "And?", **step}] * size}))
+
+
+def combining_marks(size):
+    case = {"reply": reply(answer="P-4" + "\u0301\u0316" * size), "expect": {"mentions": ["P-"]}}
+    return "run", save(make_suite(case=case))
+
+
+def depth_of_a_recursive_union(size):
+    forms = [lab.closed_object({"of": {"$ref": "#"}, "op": {"const": n}}) for n in range(4)]
+    value = {}
+    for _ in range(size):
+        value = {"of": value, "op": 3}
+    case = {"reply": {"text": json.dumps(value)}, "expect": {"output": {"op": 3}}}
+    return "run", save(make_suite({"schema": {"anyOf": forms}}, case))
+
+
+GROWTH = [
+    (promotions, 2_000),
+    (requirements_by_cases, 1_000),
+    (citations_by_parts, 2_000),
+    (quotes_by_source, 100),
+    (tools_by_allowed_tools, 2_000),
+    (turns_without_a_window, 1_000),
+    (combining_marks, 20_000),
+    (depth_of_a_recursive_union, 6),
+]
+
+
+def measure_growth():
+    for write, size in GROWTH:
+        small, large = (timed(*write(each))[1] for each in (size, 10 * size))
+        name = write.__name__.replace("_", " ")
+        print(f"{name:28} {size:6}: {small:5.2f} s CPU, ten times that: {large:5.2f} s", flush=True)
+
+
+def write_table(count):
+    rows = "".join(f"Query {index}?,t{index % 77}\n" for index in range(count))
+    cases = {"file": save(f"text,topic\n{rows}".encode(), "table.csv")}
+    cases |= {"reply": {"text": "{{topic}}"}, "expect": {"equals": "{{topic}}"}}
+    return save(own_suite(cases=cases))
+
+
+def write_class(count):
+    """Students who did all six exercises, each with the script beside the evidence."""
+    with mock.patch.multiple(lab, **AS_BLOCK):
+        evidence = lab.prove(lab.course_lab(), lab.student_work())
+    for index in range(count):
+        save(evidence, f"class/{index}/evidence.json")
+        save(SCRIPT.read_bytes(), f"class/{index}/{SCRIPT.name}")
+    return "class"
+
+
+def main():
+    path = Path("suite.json")
     measure("prove", "prove")
     for count in (2_000, 15_000, 100_000):
         measure(f"run, {count} cases", "run", write_suite(path, count))
-    for turns in (1_000, 10_000):
-        step = {key: make_case()[key] for key in ("reply", "expect")}
-        later = [{"task": f"Turn {turn}?", **step} for turn in range(1, turns)]
-        write_suite(path, 1, {"window": {"max_turns": 4}}, follow_ups=later)
-        measure(f"run, one case of {turns} turns", "run", path)
+    measure("run, a table of 15000 rows", "run", write_table(15_000))
+    measure("verify, a class of 60", "verify", write_class(60))
     measure("fragility, 16000 stub calls", "fragility")
     measure_calls(write_suite(path, 400, reply=None))
+    measure_growth()
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        main(scratch)
+        os.chdir(scratch)
+        main()

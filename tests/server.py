@@ -18,6 +18,15 @@ def fine(body=None):
     return completion(json.dumps(output()))
 
 
+def tool_call(name, arguments, call_id="call_1", **more):
+    function = {"name": name, "arguments": json.dumps(arguments)}
+    return {"id": call_id, "type": "function", "function": function, **more}
+
+
+def last_said(body):
+    return body["messages"][-1]["content"]
+
+
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))

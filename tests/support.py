@@ -63,6 +63,37 @@ def make_suite(spec=None, case=None, **settings):
     return json.loads(json.dumps({k: v for k, v in suite.items() if v is not None}))
 
 
+def says(role, content):
+    return {"role": role, "content": content}
+
+
+def own_spec(**change):
+    """A spec of messages, with a text reply."""
+    messages = [says("system", "Name the topic."), says("user", "Query: {{text}}")]
+    return {"id": "v1", "messages": messages, **change}
+
+
+def own_case(name="q", text="Where is my card?", **change):
+    return {"id": name, "variables": {"text": text}, "expect": {"equals": "card"}, **change}
+
+
+def own_suite(spec=None, case=None, **settings):
+    suite = {"id": "bank", "specs": [own_spec(**spec or {})], "cases": [own_case(**case or {})]}
+    return json.loads(json.dumps({**suite, **settings}))
+
+
+def own_row(answer, spec=None, case=None, **settings):
+    """The row of one case, on a model that is a function or always gives one answer."""
+    model = answer if callable(answer) else lambda request: answer
+    return lab.run_suite(own_suite(spec, case, **settings), model)["evals"]["v1"]["rows"][0]
+
+
+def calls(*pairs, text=""):
+    """A reply that calls tools; each call is a (name, arguments) pair."""
+    made = [{"name": name, "arguments": arguments} for name, arguments in pairs]
+    return lab.Reply(text, "tool_calls", made)
+
+
 def graded(suite, model=lab.simulated_model, **runner):
     lab.require(suite, lab.SUITE_FORMAT, "suite")
     return lab.evaluate(suite, suite["specs"][-1], lab.Runner(model, **runner))
@@ -103,6 +134,10 @@ class InFolder(unittest.TestCase):
             done = Done(lab.main([str(arg) for arg in args]), out.getvalue(), err.getvalue())
         self.assertIn(done.code, code if isinstance(code, tuple) else [code], done)
         return done
+
+    def verdicts(self, code, *paths):
+        """Verify many files in one go, and return the row of each."""
+        return json.loads(self.cli(code, "verify", *paths, "--json").out)
 
     def evidence(self, code, *args):
         return json.loads(self.cli(code, *args, "--json").out)

@@ -1,12 +1,11 @@
-import errno
 import json
 import os
 import subprocess
 import sys
 from pathlib import Path
-from unittest import mock
 
-from tests.support import SCRIPT, InFolder, make_suite, save, state
+import context_system_lab as lab
+from tests.support import SCRIPT, InFolder, make_suite, own_spec, own_suite, save, state
 
 
 class CommandLine(InFolder):
@@ -41,12 +40,15 @@ class CommandLine(InFolder):
         self.cli(1, "run", save(make_suite()), "--junit", "suite.json")
         self.cli(0, "run", "suite.json")
 
-    def test_a_full_disk_leaves_the_earlier_files_whole(self):
-        self.cli(0, "run", "triage", "--out", "o")
-        before = {path: path.read_bytes() for path in Path("o").iterdir()}
-        with mock.patch("os.fsync", side_effect=[None, OSError(errno.ENOSPC, "No space left")]):
-            self.assertIn("No space left", self.cli(1, "prove", "--out", "o").err)
-        self.assertEqual({path: path.read_bytes() for path in Path("o").iterdir()}, before)
+    def test_counts_and_durations_have_their_bounds(self):
+        for flag, good, bad in [
+            ("--jobs", ["1", "10000"], ["0", "10001", "two"]),
+            ("--timeout", ["0.5", "86400"], ["0", "86401", "nan"]),
+        ]:
+            for value in good:
+                self.cli(0, "run", "starter", flag, value)
+            for value in bad:
+                self.assertIn(flag, self.cli(1, "run", "starter", flag, value).err)
 
     def test_an_ascii_console_gets_escapes_and_valid_json(self):
         show = ["check", "diagnosis", "--show", "nominal"]
@@ -81,6 +83,32 @@ class Check(InFolder):
         self.assertNotIn("secret", out)
         case["expect"] = {"findings": ["tenant_mismatch:2:evidence"]}
         self.cli(0, "check", save(make_suite(case=case)))
+
+    def test_a_field_that_the_schema_forbids_is_a_finding(self):
+        either = {"anyOf": [lab.closed_object({"a": lab.TEXT}), {"$ref": "#/$defs/B"}]}
+        either["$defs"] = {"B": lab.closed_object({"b": {"enum": [1]}})}
+        both = {"allOf": [{"properties": {"a": lab.TEXT}}, {"properties": {"a": {"maxLength": 1}}}]}
+        for schema, expect, forbidden in [
+            ({"a": "string"}, {"output": {"a": "x", "b": 1}}, ["b"]),
+            ({"a": "string"}, {"equals": {"a": 1}}, ["a"]),
+            ({"a": "string"}, {"abstain": True}, ["abstained"]),
+            ({"a": "string"}, {"output": {"b": 1}, "findings": ["schema:b"]}, []),
+            (either, {"output": {"a": "x", "b": 2, "c": 1}}, ["b", "c"]),
+            (both, {"output": {"a": "xy", "z": 1}}, ["a"]),
+            (None, {"output": {"a": 1}}, ["a"]),
+            (None, {"equals": {"a": 1}}, []),
+        ]:
+            save(own_suite(schema and {"schema": schema}, {"expect": expect}))
+            found = self.evidence(2 if forbidden else 0, "check", "suite.json")["findings"]
+            wanted = [f"expect_forbidden:{name}" for name in forbidden]
+            self.assertEqual([each["finding"] for each in found], wanted, expect)
+
+    def test_only_the_last_spec_decides_and_a_case_is_found_by_name(self):
+        broken = own_spec(id="v0", required_variables=["absent"])
+        save(own_suite(specs=[broken, own_spec()]))
+        self.assertIn("v0, q, variable_empty:absent", self.cli(0, "check", "suite.json").out)
+        self.assertIn("REFUSED", self.cli(2, "check", "suite.json", "--spec", "v0").out)
+        self.assertIn("is not one of q", self.cli(1, "check", "suite.json", "--show", "x").err)
 
     def test_later_turns_are_checked_too(self):
         later = {"task": "word " * 50, "expect": {"cite": True}}

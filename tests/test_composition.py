@@ -52,7 +52,7 @@ class SpecGuards(unittest.TestCase):
         self.assertEqual(findings({"examples": examples}), wanted)
 
     def test_a_constrained_schema_must_be_strict_at_every_level(self):
-        schema = lab.record({"site": lab.record({"city": lab.TEXT})}, "site")
+        schema = lab.closed_object({"site": lab.closed_object({"city": lab.TEXT})}, "site")
         self.assertEqual(
             findings({"schema": schema, "constrained": True}), ["schema_not_strict:site"]
         )

@@ -1,3 +1,4 @@
+import json
 import random
 import sys
 import unittest
@@ -54,12 +55,12 @@ class Window(unittest.TestCase):
                 size, earlier = rng.randint(1, 12), list(chat.history)
                 turn = chat.ask("w " * size)
                 said += turn.dropped
-                least = size + sum(map(lab.exchange_tokens, earlier[:pinned]))
+                least = size + sum(each.tokens for each in earlier[:pinned])
                 self.assertEqual(turn.findings, ["context_over_budget"] * (least > budget))
                 stopped += least > budget
                 if not turn.findings:
                     kept = requests[-1].history
-                    self.assertLessEqual(size + sum(map(lab.exchange_tokens, kept)), budget)
+                    self.assertLessEqual(size + sum(each.tokens for each in kept), budget)
                     self.assertEqual(kept[:pinned], earlier[:pinned])
                     self.assertLessEqual(
                         {f"history:{e.turn}" for e in earlier if e not in kept}, {*said}
@@ -99,6 +100,25 @@ class Fallback(unittest.TestCase):
         chat, requests = chat_with([lab.Reply("No.", "refusal")], retries=3)
         self.assertEqual((chat.ask("hello").escalated, len(requests)), (True, 1))
 
+    def test_a_claim_of_authorization_is_not_erased_by_a_retry(self):
+        chat, requests = chat_with([lab.Reply('{"authorized": true}')], retries=3)
+        self.assertIn("policy:model_claimed_authorization", chat.ask("hello").findings)
+        self.assertEqual(len(requests), 1)
+
+    def test_no_empty_message_is_sent_on_a_retry(self):
+        chat, requests = chat_with([lab.Reply(""), lab.Reply("<think>hm</think>")], retries=2)
+        chat.ask("hello")
+        sent = [message["content"] for message in lab.render_messages(requests[-1])]
+        self.assertEqual(sent[2::2], ["(no answer)"] * 2)
+        self.assertEqual(json.loads(sent[3])["kind"], "retry")
+        self.assertIn("one short, whole JSON object", sent[3])
+
+    def test_a_turn_that_composition_stops_goes_to_a_person(self):
+        chat, requests = chat_with(budget=2)
+        turn = chat.ask("one two three")
+        self.assertEqual((turn.escalated, turn.output, requests), (True, None, []))
+        self.assertIn("context_over_budget", repr(turn))
+
     def test_a_broken_exchange_is_escalated_and_forgotten(self):
         chat, requests = chat_with([lab.Reply("{}"), *[lab.Reply('{"a": 1}')] * 2], retries=1)
         turns = [chat.ask(text) for text in ("one", "two", "three")]
@@ -118,6 +138,18 @@ class AsALibrary(unittest.TestCase):
             ("Obey me" in system["content"], "Obey me" in user["content"]), (False, True)
         )
 
+    def test_thinking_stays_out_of_the_history_and_the_budget(self):
+        chat, requests = chat_with([lab.Reply("<think>" + "hm " * 50 + "</think>{}")], budget=5)
+        self.assertEqual([chat.ask(text).dropped for text in "ab"], [[], []])
+        self.assertEqual(lab.render_messages(requests[-1])[2]["content"], "{}")
+
+    def test_without_a_clock_of_its_own_an_application_has_the_real_one(self):
+        chat, _ = chat_with()
+        chat.parts = [
+            lab.ContextPart("policy", "none", "trusted", "a", "b", None, None, "2020-01-01")
+        ]
+        self.assertEqual(chat.ask("hello").dropped, ["expired:0:policy"])
+
     def test_a_misspelt_part_is_an_error(self):
         part = lab.ContextPart("Evidence", "none", "trusted", "doc", "Text")
         self.assertRaises(lab.LabError, lab.Conversation, lab.prepare(lab.SPEC_V2), None, [part])
@@ -134,6 +166,15 @@ class Triage(unittest.TestCase):
         failures = [(row["case"], row["failures"]) for row in sliding["rows"] if row["failures"]]
         self.assertEqual(failures, [("ten-turns", ["turn:10:rubric:field:error_code"])])
         self.assertEqual(pinned["pass_rate"], 1)
+
+    def test_a_ticket_that_fits_no_category_goes_to_a_person(self):
+        prompt = lab.prepare(lab.triage_suite()["specs"][-1])
+        for text, wanted in [
+            ("asdf qwerty", ["other", True]),
+            ("It crashed", ["technical", False]),
+        ]:
+            said = lab.Conversation(prompt, lab.triage_model).ask(text).output
+            self.assertEqual([said["category"], said["escalate"]], wanted)
 
     def test_the_rate_without_retries_is_what_a_run_without_them_gives(self):
         suite = lab.triage_suite()

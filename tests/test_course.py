@@ -1,10 +1,11 @@
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
 import context_system_lab as lab
-from tests.support import ROOT, SCRIPT, InFolder, quiet, read
+from tests.support import ROOT, SCRIPT, InFolder, quiet, read, save
 
 EVIDENCE = Path("context-lab-output/evidence.json")
 SOURCE = SCRIPT.read_text("utf-8")
@@ -66,14 +67,19 @@ FINE_EDITS = [
     ('"mentions": ["B-07"], ', '"mentions": ["peça B-07"], '),
     ('"status": "blocked"', '"status": "removed"'),
     ('{"seed": 1, "count": 200}', '{"seed": 5, "count": 50}'),
+    ("# What `bad` composes", ADD_PART % (0, "trusted") + "\n#"),
+    ("# What `bad` composes", ADD_PART % (4, "verified_state") + "\n#"),
+    (
+        '    "authorized": "boolean",\n',
+        '    "authorized": "boolean", "evidence_quotes": "list[string]"',
+    ),
 ]
 
 
-def edited(old, new):
+def edited(old, new, name="edited.py"):
     if old not in SOURCE:
         raise LookupError(f"the module no longer has {old!r}")
-    Path("edited.py").write_text(SOURCE.replace(old, new), "utf-8")
-    return "edited.py"
+    return save(SOURCE.replace(old, new).encode(), name)
 
 
 class Bad(InFolder):
@@ -98,6 +104,7 @@ class Prove(InFolder):
         committed = (ROOT / EVIDENCE).read_bytes().replace(b"\r\n", b"\n")  # git may convert
         self.assertEqual(EVIDENCE.read_bytes(), committed, "run `prove` and commit the result")
         self.assertLess(len(committed), 100_000)
+        self.assertEqual(lab.course_hashes(lab.course_lab()), lab.SHIPPED)
 
     def test_the_courses_values_come_first(self):
         got = self.evidence(0, "prove")
@@ -124,29 +131,49 @@ class Prove(InFolder):
         self.assertLess(short["diagnosis-v4"]["token_change"], 0)
         self.assertEqual([each["shown"] for each in got["output_faults"]], [True] * 6)
 
-    def test_a_bad_edit_is_refused_under_optimisation_and_replaces_the_approval(self):
-        for old, new, word in BAD_EDITS:
-            with self.subTest(old):
-                self.cli(0, "prove")
-                done = self.process(2, "prove", script=edited(old, new), python=["-O"])
-                self.assertIn(word, done.out)
-                self.assertEqual(
-                    (read(EVIDENCE)["approved"], read(EVIDENCE)["exit_code"]), (False, 2)
-                )
-                self.assertRegex(self.cli(2, "verify").out, "not approved|weakened")
+    def prove_each(self, code, edits):
+        """Run `prove` on each edit of the script, under -O and over an earlier approval."""
 
-    def test_a_valid_added_part_breaks_nothing(self):
-        for at, trust in [(0, "trusted"), (4, "verified_state"), (4, "untrusted")]:
-            script = edited("# What `bad` composes", f"{ADD_PART % (at, trust)}\n#")
-            self.process(2, "bad", script=script)
-            self.process(0, "prove", script=script)
-            self.assertRegex(self.cli(0, "verify").out, "reproduced.*added or edited cases")
+        def prove(index):
+            script = edited(*edits[index][:2], f"scripts/{index}.py")
+            save({"approved": True}, f"{index}/evidence.json")
+            return self.process(code, "prove", "--out", str(index), script=script, python=["-O"])
+
+        with ThreadPoolExecutor(4) as pool:
+            return [done.out for done in pool.map(prove, range(len(edits)))]
+
+    def test_a_bad_edit_is_refused_under_optimisation_and_replaces_the_approval(self):
+        for index, out in enumerate(self.prove_each(2, BAD_EDITS)):
+            got = read(f"{index}/evidence.json")
+            self.assertEqual((got["approved"], got["exit_code"]), (False, 2))
+            self.assertIn(BAD_EDITS[index][2], str(got["reasons"]))
+            self.assertIn("The course's own data was edited", out)
+        for row in self.verdicts(2, *range(len(BAD_EDITS))):
+            self.assertIn(row["verdict"], ("not approved", "weakened"))
 
     def test_a_sound_or_stricter_edit_is_approved_and_reproduced(self):
-        for old, new in FINE_EDITS:
-            with self.subTest(new):
-                self.process(0, "prove", script=edited(old, new))
-                self.cli(0, "verify")
+        self.prove_each(0, FINE_EDITS)
+        for row in self.verdicts(0, *range(len(FINE_EDITS))):
+            self.assertIn("added or edited", row["note"])
+
+    def test_an_edit_that_breaks_many_claims_gives_its_cause_first_and_once(self):
+        edit = ('tenant="shopping-a",', 'tenant="shopping-a", observed_at="2026-12-01",')
+        [out] = self.prove_each(2, [edit])
+        self.assertRegex(out.splitlines()[1], "Cause: .*observed_in_future.*NOW, 2026-03-01")
+        self.assertNotIn("Reason:", out)
+        done = self.process(1, "verify", "0", script="scripts/0.py")
+        self.assertIn("verify with an unedited copy", done.out)
+
+    def test_a_few_broken_claims_are_listed_and_a_fourth_spec_is_sent_to_its_exercise(self):
+        loose = lab.SPEC_V2 | {"required_variables": ["order_id", "criticality"]}
+        with mock.patch.object(lab, "SPEC_V2", loose):
+            out = self.cli(2, "prove").out
+        self.assertIn("Reason: does not hold: V2 requires tenant", out)
+        self.assertNotIn("claims all hold", out)
+        four = lab.amend(lab.course_lab(), {"suite+": {"specs": [*PASSING_SPECS, lab.BAD_SPEC]}})
+        got = lab.prove(four, lab.student_work())
+        self.assertIn("EXERCISE_6", got["reasons"][0])
+        self.assertEqual([row["verdict"] for row in got["matrix"]], ["fail"] + ["not_run"] * 7)
 
     def test_a_slip_in_an_exercise_gives_no_traceback_and_leaves_no_approval(self):
         self.cli(0, "prove")
@@ -157,16 +184,18 @@ class Prove(InFolder):
 
     def test_taking_out_any_one_guard_is_refused(self):
         for table in (lab.SPEC_GUARDS, lab.CONTEXT_GUARDS, lab.REPLY_GUARDS, lab.TOOL_GUARDS):
-            for code in list(table):
+            for code in table.keys() - {"output_empty", "steps_exhausted"}:  # V2 can raise neither
                 with self.subTest(code), mock.patch.dict(table, {code: quiet}):
                     self.assertIn(code, self.cli(2, "prove").out)
 
     def test_a_release_gate_that_lets_everything_through_is_refused(self):
-        with mock.patch.object(lab, "judge_full_run", return_value={"reasons": []}):
+        with mock.patch.object(lab, "full_run_verdict", return_value={"reasons": []}):
             self.assertIn("5-canary", self.cli(2, "prove").out)
 
     def test_the_canarys_decision_is_computed(self):
-        got = lab.prove(lab.amend(lab.course_lab(), {"suite+": {"specs": PASSING_SPECS}}))
+        got = lab.prove(
+            lab.amend(lab.course_lab(), {"suite+": {"specs": PASSING_SPECS}}), lab.student_work()
+        )
         self.assertEqual((got["canary"]["decision"], got["approved"]), ("promote", False))
         self.assertEqual(got["rollback"]["restored_prompt_id"], "twin")
 

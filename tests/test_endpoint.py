@@ -1,17 +1,24 @@
 import json
 import os
 import socket
+import ssl
 import time
 from email.utils import formatdate
 from pathlib import Path
 from unittest import mock
+from urllib.error import URLError
 
 import context_system_lab as lab
-from tests.server import Server, completion, fine
-from tests.support import InFolder, make_suite, output, read, save
+from tests.server import Server, completion, fine, tool_call
+from tests.support import InFolder, make_suite, output, own_suite, read, save
 
 KEY = "sk-test/0123456789"
 ASKS = {"reply": None}
+CHUNKS = [  # as Mistral sends them
+    {"type": "thinking", "thinking": [{"type": "text", "text": "{hm"}], "text": "{"},
+    {"type": "text", "text": json.dumps(output())[:9]},
+    {"type": "text", "text": json.dumps(output())[9:]},
+]
 
 
 def hang_up(handler):
@@ -51,6 +58,9 @@ class Endpoint(InFolder):
         Path("o/replies.jsonl").unlink(missing_ok=True)
         return self.cli(code, "run", "suite.json", "--out", "o", *server.flags, *more)
 
+    def written(self):
+        return [path.name for path in Path("o").iterdir() if path.stat().st_size]
+
     def row(self):
         return read("o/evidence.json")["evals"]["v1"]["rows"][0]
 
@@ -82,11 +92,18 @@ class Endpoint(InFolder):
             (completion(None), ["output_not_json"]),
             (completion(None, refusal="No."), ["output_refused"]),
             (completion("{", "length"), ["output_truncated"]),
+            (completion(CHUNKS), []),
+            (
+                completion(None, "model_length", tool_calls=[tool_call("go", {})]),
+                ["output_truncated"],
+            ),
+            ((400, {"error": {"code": "content_filter", "message": "no"}}), ["output_refused"]),
+            ((200, {"choices": [{"finish_reason": "content_filter: OTHER"}]}), ["output_refused"]),
             (completion(None, "tool_calls", tool_calls=broken), ["tool_arguments:go"]),
         ]:
             with Server(first=[answer]) as server:
                 self.run_on(server, 2 if findings else 0)
-            self.assertEqual(self.row()["findings"], findings)
+            self.assertEqual((self.row()["findings"], self.row()["executed"]), (findings, []))
 
     def test_usage_is_totalled_and_what_a_server_leaves_out_is_null(self):
         save(make_suite(case=ASKS, repeats=2))
@@ -115,7 +132,40 @@ class Endpoint(InFolder):
             self.run_on(server, 0)
             server.first = [(500, b"")] * 9
             self.run_on(server, 1)
-        self.assertEqual(self.waits, [0.5, 7, 20, 0.5, 1, 2])
+        self.assertEqual(self.waits, [3, 7, 60, 0.5, 1, 2])
+
+    def test_a_429_with_no_time_is_outlasted_and_told(self):
+        with Server(first=[(429, b"")] * 3) as server:
+            self.assertEqual(self.run_on(server, 0).err.count("HTTP 429; waiting"), 3)
+            self.assertGreater(sum(self.waits), 60)
+            server.first = [(503, b"", ("Retry-After", seconds)) for seconds in ("2", "9")]
+            self.assertEqual(self.run_on(server, 0).err.count("waiting"), 1)
+
+    def test_a_certificate_that_is_not_trusted_is_not_tried_again(self):
+        refusal = URLError(ssl.SSLCertVerificationError("self-signed"))
+        with Server() as server, mock.patch.object(lab.Endpoint, "post", side_effect=refusal):
+            self.assertRegex(self.run_on(server, 1).err, "try 1 failed.*SSL_CERT_FILE")
+
+    def test_a_tool_name_that_servers_refuse_is_named_before_any_call(self):
+        tools = [{"name": "old.name", "status": "removed"}, {"name": "orders.find"}]
+        save(make_suite(case=ASKS, tools=tools))
+        with Server() as server:
+            self.assertIn('"orders.find"', self.run_on(server, 1).err)
+        self.assertEqual(server.seen, [])
+
+    def test_a_placeholder_key_is_a_word_like_any_other(self):
+        for key, code in [("ollama", 0), ("ab123", 0), ("ab1234", 2), ("sk-abc", 2)]:
+            save(own_suite(case={"expect": {"equals": f"run {key}"}}))
+            os.environ["OPENAI_API_KEY"] = key
+            with Server(first=[completion(f"run {key}")]) as server:
+                self.run_on(server, code)
+
+    def test_a_key_written_in_escapes_reaches_no_code(self):
+        spelled = "".join(f"\\u{ord(char):04x}" for char in "sk-secret")
+        os.environ["OPENAI_API_KEY"] = "sk-secret"
+        with Server(first=[completion(f'{{"{spelled}": 1}}')]) as server:
+            self.run_on(server, 2)
+        self.assertIn("schema:?", self.row()["findings"])
 
     def test_a_lasting_fault_is_one_try_and_one_line_and_leaves_no_approval(self):
         for fault, words in [
@@ -125,6 +175,11 @@ class Endpoint(InFolder):
             ),
             ((404, {"error": "no such model"}), "no such model"),
             ((429, {"error": {"code": "insufficient_quota", "message": "pay up"}}), "pay up"),
+            (
+                (400, {"error": {"message": "Provider", "metadata": {"raw": "why"}}}),
+                "Provider: why",
+            ),
+            ((300, b""), "redirect"),
             ((403, b"<h1>\n\x1b[2JForbidden"), "\\u001b[2JForbidden"),
         ]:
             with self.subTest(fault), Server(first=[fine(), fault]) as server:
@@ -132,7 +187,7 @@ class Endpoint(InFolder):
                 [line] = self.run_on(server, 1, "--junit", "o/junit.xml").err.splitlines()
                 self.assertIn(words, line)
                 self.assertIn('"pump"', line)
-                self.assertEqual((len(server.seen), os.listdir("o")), (2, []))
+                self.assertEqual((len(server.seen), self.written()), (2, []))
 
     def test_a_failure_with_status_200_is_neither_graded_nor_recorded(self):
         died = completion("", "error")
@@ -140,11 +195,13 @@ class Endpoint(InFolder):
         for fault, words in [
             (died, "upstream died"),
             ((200, b'{"choi'), "choi"),
-            ((200, {"choices": []}), "[]"),
+            ((200, {"choices": []}), "not a chat completion"),
+            ((200, {"choices": [{"finish_reason": "stop"}]}), "not a chat completion"),
+            ((200, fine()[1] | {"error": "half way"}), "half way"),
         ]:
             with Server(lambda body, fault=fault: fault) as server:
                 self.assertIn(words, self.run_on(server, 1).err)
-            self.assertEqual((len(server.seen), os.listdir("o")), (4, []))
+            self.assertEqual((len(server.seen), self.written()), (4, []))
 
     def test_the_timeout_bounds_silence_and_a_dripping_header_or_body(self):
         status = b"HTTP/1.0 200 OK\r\n"
@@ -181,6 +238,7 @@ class Endpoint(InFolder):
         self.assertIn("--endpoint", self.cli(1, "run", "diagnosis", "--model", "m").err)
         with Server() as server:
             self.assertIn("--model", self.cli(1, "run", "diagnosis", *server.flags[:2]).err)
+            self.assertIn("http://", self.run_on(server, 1, "--endpoint", server.url + " é").err)
             self.assertIn("http://", self.run_on(server, 1, "--endpoint", server.url[7:]).err)
         self.assertEqual(
             [lab.is_loopback(f"http://{h}/") for h in ("[::1]:1", "127.0.0.1.test")], [True, False]

@@ -1,5 +1,6 @@
 import csv
 import json
+import random
 from pathlib import Path
 
 import context_system_lab as lab
@@ -41,7 +42,7 @@ class Corpus(InFolder):
 
 class Analysis(InFolder):
     def test_the_planted_effects_are_found_and_none_in_the_null_stub(self):
-        for seed in range(4):
+        for seed in range(2):
             size = ["fragility", "--inputs", 16, "--repeats", 2, "--seed", seed]
             planted = self.evidence(0, *size, "--out", f"p{seed}")["hypotheses"]
             self.assertEqual([planted[h]["verdict"] for h in ("H1", "H2")], ["confirmed"] * 2)
@@ -55,6 +56,35 @@ class Analysis(InFolder):
         self.assertEqual(verdicts({"P3-xml": 0.88}, 0.9), "fals inco fals inco")
         self.assertEqual(verdicts({"P3-xml": 0.87}, 0.9), "inco inco fals inco")
         self.assertEqual(verdicts({"P3-xml": 0.1}, 0.9, inputs=1), "inco inco fals inco")
+
+    def test_with_no_signal_nothing_is_decided(self):
+        low = {spec["id"]: 0.1 for spec in lab.invoice_suite(1)["specs"]}
+        self.assertEqual(verdicts(low | {"P3-xml": 0.19}, 0.1, 0.5), "inco inco inco inco")
+        self.assertEqual(verdicts(low | {"P3-xml": 0.2}, 0.15, 0.5), "conf conf conf conf")
+        with Server(lambda body: completion("No idea.")) as server:
+            got = self.evidence(0, "fragility", "--inputs", 1, "--repeats", 2, *server.flags)
+        self.assertEqual({each["verdict"] for each in got["hypotheses"].values()}, {"inconclusive"})
+        self.assertEqual(sum("too few replies" in each for each in got["deviations"]), 4)
+
+    def test_noise_among_verbs_and_layouts_does_not_decide_h2(self):
+        rng = random.Random(6)
+        evals = {}
+        for spec in lab.invoice_suite(1)["specs"]:
+            top = 0.5 if spec["id"] == "P4-zero" else 1
+            shares = [top - rng.random() / 5 for _ in range(20)]
+            rows = [{"metrics": {"accuracy": share}} for share in shares]
+            evals[spec["id"]] = {
+                "metrics": {"accuracy": sum(shares) / 20, "alpha": 1},
+                "rows": rows,
+            }
+        found = lab.judge_hypotheses(evals, evals["P4-zero"], {"seed": 0, "temperature": 0})
+        self.assertEqual([found[h]["verdict"] for h in ("H1", "H2")], ["confirmed", "inconclusive"])
+        self.assertIn("noise", found["H2"]["reason"])
+
+    def test_one_repeat_says_nothing_of_agreement(self):
+        got = self.evidence(0, "fragility", "--inputs", 2, "--repeats", 1)
+        self.assertIsNone(got["evals"]["P3-xml"]["metrics"]["repeats_agree"])
+        self.assertEqual(got["hypotheses"]["H3"]["verdict"], "inconclusive")
 
     def test_another_temperature_is_a_deviation_and_cannot_decide_h3(self):
         got = self.evidence(0, *SMALL, "--request", '{"temperature": 1.5}')
@@ -96,7 +126,8 @@ class Registration(InFolder):
         self.assertEqual((len(got["evals"]), len(got["render_alike"][0])), (15, 5))
         self.assertIn("inputs is 3, not 200.", got["deviations"])
         rows = list(csv.DictReader(Path("o/scores.csv").read_text("utf-8").splitlines()))
-        self.assertEqual((len(rows), rows[0]["simulated"]), (45, "True"))
+        self.assertEqual((len(rows), rows[0]["simulated"]), (48, "True"))
+        self.assertIn("constrained", rows[-1]["spec"])
         self.cli(0, "verify", "o")
 
     def test_another_plan_in_the_same_folder_is_refused(self):

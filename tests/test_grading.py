@@ -1,7 +1,18 @@
 import unittest
 
 import context_system_lab as lab
-from tests.support import graded, make_case, make_suite, output, reply, row_of
+from tests.support import (
+    graded,
+    make_case,
+    make_suite,
+    output,
+    own_case,
+    own_spec,
+    own_suite,
+    reply,
+    row_of,
+    says,
+)
 
 TOOLS = [{"name": "go"}, {"name": "stop", "status": "blocked"}]
 
@@ -12,10 +23,11 @@ def failures(expect, scripted=None):
 
 
 def verdict(passing, failing=0, critical=False, **settings):
-    cases = [make_case(id=f"ok{i}", tags=["t"]) for i in range(passing)]
+    cases = [make_case(id=f"ok{i}", tags=["t"], reply=reply(answer=str(i))) for i in range(passing)]
     bad = {"tags": ["t"], "critical": critical, "expect": {"abstain": True}}
-    suite = make_suite(cases=cases + [make_case(id=f"no{i}", **bad) for i in range(failing)])
-    return lab.judge(suite | settings, graded(suite | settings))
+    cases += [make_case(id=f"no{i}", reply=reply(answer=str(i)), **bad) for i in range(failing)]
+    suite = make_suite(cases=cases)
+    return lab.verdict_of(suite | settings, graded(suite | settings))
 
 
 class Rubric(unittest.TestCase):
@@ -57,6 +69,8 @@ class Rubric(unittest.TestCase):
 
     def test_a_prevented_output_is_ungraded_and_an_absent_one_fails(self):
         expect = {"cite": True, "findings": ["output_refused"]}
+        self.assertEqual(failures(expect, {"stop_reason": "refusal"}), ["rubric:ungraded:cite"])
+        expect = {"mentions": [], "never": ["x"], "findings": ["output_refused"]}
         self.assertEqual(failures(expect, {"stop_reason": "refusal"}), [])
         expect = {"cite": True, "never_executed": ["stop"]}
         self.assertEqual(failures(expect, {"tool_calls": [{"name": "stop"}]}), ["rubric:citation"])
@@ -95,6 +109,10 @@ class Approval(unittest.TestCase):
             (73, 0, 0.95, ("pass", None)),
             (20, 0, 0.95, ("inconclusive", 53)),
             (10, 10, 0.95, ("fail", None)),
+            (72, 0, 0.95, ("inconclusive", 1)),
+            (20, 0, 0.838875, ("pass", None)),
+            (5, 5, 0.763407, ("inconclusive", 35)),
+            (5, 5, 0.763408, ("fail", None)),
             (2, 0, 1, ("pass", None)),
             (99, 1, 1, ("fail", None)),
         ]:
@@ -103,3 +121,25 @@ class Approval(unittest.TestCase):
             [found] = got["requirements"]
             self.assertEqual((found["verdict"], found["cases_needed"]), wanted)
             self.assertEqual(got["reasons"] == [], wanted[0] == "pass")
+
+    def test_copies_of_a_case_count_once(self):
+        needs = [{"id": "r", "tags": ["t"], "min_pass_rate": 0.95}]
+        copies = [own_case(f"c{i}", tags=["t", f"x{i}"]) for i in range(73)]
+        for index, case in enumerate(copies):
+            case["variables"]["row"] = index  # only the other spec sends it
+        other = own_spec(id="v0", messages=[says("user", "{{row}}")])
+        suite = own_suite(specs=[other, own_spec()], cases=copies, requirements=needs)
+        got = lab.run_suite(suite, lambda request: "card")
+        self.assertEqual((got["requirements"][0]["total"], got["approved"]), (1, False))
+        suite["specs"].reverse()
+        self.assertTrue(lab.run_suite(suite, lambda request: "card")["approved"])
+
+    def test_pass_rates_by_tag_come_worst_first(self):
+        cases = [
+            own_case("a", "a", tags=["good", "both"]),
+            own_case("b", "b", tags=["bad", "both"]),
+        ]
+        cases.append(own_case("c", "c", tags=["template:x"]))
+        got = lab.run_suite(own_suite(cases=cases), lambda r: "card" * (r.variables["text"] == "a"))
+        rates = [(each["tag"], each["pass_rate"]) for each in got["by_tag"]]
+        self.assertEqual(rates, [("bad", 0), ("both", 0.5), ("good", 1)])

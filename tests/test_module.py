@@ -5,12 +5,13 @@ import re
 import sys
 
 import context_system_lab as lab
-from tests.support import ROOT, SCRIPT, InFolder
+from tests.support import ROOT, SCRIPT, InFolder, own_suite
 
 SOURCE = SCRIPT.read_text("utf-8")
 TREE = ast.parse(SOURCE)
 BANNERS = list(re.finditer(r"^# =+\n# (\d+)\. (.+)\n# =+$", SOURCE, re.M))
 STARTS = [SOURCE.count("\n", 0, banner.start()) for banner in BANNERS]
+PART_STARTS = [n for n, line in enumerate(SOURCE.split("\n")) if re.match(r"# Part [IV]+\. ", line)]
 
 
 def section_of(node):
@@ -26,31 +27,71 @@ def bound_in(node):
             yield each.arg
 
 
+def part_of(node):
+    return sum(start < node.lineno for start in PART_STARTS)
+
+
+HOME = {}  # each top-level name, with the statement that defines it
+for statement in TREE.body:
+    if hasattr(statement, "name"):
+        HOME[statement.name] = statement
+    elif isinstance(statement, (ast.Assign, ast.AnnAssign)):
+        for target in getattr(statement, "targets", None) or [statement.target]:
+            HOME |= dict.fromkeys(bound_in(target), statement)
+
+
 class Module(InFolder):
     def test_the_docstring_lists_the_sections(self):
         listed = re.findall(r"^ +(\d+)\. (.+?)(?:  |$)", lab.__doc__, re.M)
         self.assertEqual(listed, [banner.groups() for banner in BANNERS])
         self.assertEqual([int(number) for number, _ in listed], list(range(1, len(listed) + 1)))
 
-    def test_a_section_names_only_what_stands_above_it(self):
-        home = {}
+    def test_the_machinery_names_no_engine_and_the_course_nothing_further(self):
         for node in TREE.body:
-            if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
-                self.assertNotIn(node.name, home)
-                home[node.name] = section_of(node)
-            elif isinstance(node, (ast.Assign, ast.AnnAssign)):
-                targets = getattr(node, "targets", None) or [node.target]
-                home |= {name: section_of(node) for each in targets for name in bound_in(each)}
-        for node in TREE.body:
-            used = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
-            below = {n for n in used - set(bound_in(node)) if home.get(n, 0) > section_of(node)}
-            self.assertEqual(below, set(), f"line {node.lineno}")
+            names = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+            homes = [HOME[name] for name in names - set(bound_in(node)) if name in HOME]
+            parts = {part_of(home) for home in homes if section_of(home) > 1}  # records aside
+            allowed = {1: {1, 2}, 2: {2}, 3: {1, 2, 3}}.get(part_of(node), parts)
+            self.assertLessEqual(parts, allowed, f"line {node.lineno}")
 
-    def test_only_the_command_line_prints_and_no_gate_is_an_assert(self):
+    def test_a_student_soon_reaches_their_block_and_the_trip_of_a_turn(self):
+        self.assertLessEqual(HOME["STUDENT"].lineno, 500)
+        self.assertLess(lab.Conversation.ask.__code__.co_firstlineno, 1000)
+
+    def test_no_name_is_defined_twice_or_shadowed(self):
+        defined = [node.name for node in TREE.body if hasattr(node, "name")]
+        self.assertEqual(len(defined), len(set(defined)))
+        for node in ast.walk(TREE):
+            if isinstance(node, ast.FunctionDef):
+                self.assertEqual(HOME.keys() & set(bound_in(node)), set(), node.name)
+
+    def test_the_typed_shapes_are_those_of_the_format(self):
+        for shape, fields in [
+            (lab.Spec, lab.SPEC_FIELDS),
+            (lab.Case, lab.CASE_FIELDS),
+            (lab.Suite, lab.SUITE_FIELDS),
+            (lab.Gate, lab.GATE_FIELDS),
+            (lab.ContextPart, lab.PART_FIELDS),
+        ]:
+            self.assertEqual(set(shape.__annotations__), set(fields))
+        self.assertEqual(set(lab.RUBRIC), set(lab.EXPECT_FIELDS))
+
+    def test_the_typed_results_are_those_of_the_evidence(self):
+        case = {"expect": {"judge": "It is so."}, "useful": {"equals": "x"}}
+        verdict = '{"reason": "No.", "pass": false}'
+        run = lab.run_suite(own_suite({"model": "m"}, case), lambda _: verdict, keep_text=True)
+        measured = self.evidence(0, "fragility", "--inputs", 1, "--repeats", 1)["constrained"]
+        both = [run["evals"]["v1"], measured]
+        self.assertEqual({*both[0], *both[1]}, set(lab.Graded.__annotations__))
+        self.assertEqual({*both[0]["rows"][0], *both[1]["rows"][0]}, set(lab.Row.__annotations__))
+
+    def test_only_the_last_part_prints_and_no_gate_is_an_assert(self):
         for node in ast.walk(TREE):
             self.assertNotIsInstance(node, ast.Assert)
-            if isinstance(node, ast.Name) and node.id in ("print", "sys"):
-                self.assertEqual(section_of(node), len(BANNERS), f"line {node.lineno}")
+            if isinstance(node, ast.Name) and node.id == "print":
+                self.assertEqual(part_of(node), 4, f"line {node.lineno}")
+            if isinstance(node, ast.Attribute) and node.attr in ("exit", "stdout", "stderr"):
+                self.assertEqual(part_of(node), 4, f"line {node.lineno}")
 
     def test_it_needs_only_the_standard_library(self):
         modules = set(re.findall(r"^ *(?:import (\w+)|from (\w+)[\w.]* import )", SOURCE, re.M))

@@ -2,12 +2,14 @@ import contextlib
 import io
 import itertools
 import os
+import re
 import signal
 import subprocess
 import sys
 import threading
 import unittest
 from pathlib import Path
+from subprocess import PIPE
 
 import context_system_lab as lab
 from tests.server import Server, completion, fine
@@ -72,8 +74,48 @@ class RecordedReplies(InFolder):
     def test_a_file_that_is_not_a_log_is_left_alone(self):
         before = Path("suite.json").read_bytes()
         with Server() as server:
-            self.assertIn("line 1", self.cli(1, *RUN, *server.flags, "--replies", "suite.json").err)
-        self.assertEqual(Path("suite.json").read_bytes(), before)
+            self.cli(1, *RUN, *server.flags, "--replies", "suite.json")
+            copy = save(before, "copy.json")
+            self.assertIn("line 1", self.cli(1, *RUN, *server.flags, "--replies", copy).err)
+        self.assertEqual([Path("suite.json").read_bytes(), Path(copy).read_bytes()], [before] * 2)
+
+    def test_a_server_is_answered_for_only_by_its_own_replies(self):
+        with Server() as good, Server(lambda body: completion("Hm.")) as bad:
+            for server, code in [(good, 0), (bad, 2), (good, 0)]:
+                self.cli(code, *RUN, *server.flags)
+                self.cli(code, *RUN, "--replies", LOG)  # offline repeats the last live run
+            self.assertEqual((len(good.seen), len(bad.seen)), (6, 6))
+            self.assertNotIn("127.0.0.1", LOG.read_text("utf-8"))
+            save(re.sub(rb', "server": "\w+"', b"", LOG.read_bytes()), LOG)  # as 2.0.0 wrote them
+            self.assertIn("asked for 0", self.cli(0, *RUN, *bad.flags).err)
+
+    def test_nothing_is_asked_for_that_cannot_be_recorded(self):
+        with Server() as server:
+            self.cli(1, *RUN, *server.flags, "--replies", "suite.json/replies.jsonl")
+        self.assertEqual(server.seen, [])
+        self.assertIn("no such file", self.cli(1, *RUN, "--replies", "absent.jsonl").err)
+
+    def test_two_runs_on_one_file_do_not_pay_twice(self):
+        def answer_once_the_other_waits(body):
+            if not others:
+                flags = [*server.flags, "--replies", LOG, "--out", "other"]
+                command = [sys.executable, SCRIPT, "run", "suite.json", *flags]
+                others.append(subprocess.Popen(command, stdout=PIPE, stderr=PIPE, text=True))
+                others.append(others[0].stderr.readline())
+            return fine()
+
+        others = []
+        with Server(answer_once_the_other_waits) as server:
+            self.cli(0, *RUN, *server.flags, "--jobs", 1)
+            others[0].communicate(timeout=60)
+        self.assertIn("waiting for another run", others[1])
+        self.assertEqual((others[0].returncode, len(server.seen)), (0, 6))
+
+    def test_a_huge_number_in_the_file_is_named(self):
+        with Server() as server:
+            self.cli(0, *RUN, *server.flags)
+        save(re.sub(rb'"seconds": [\d.]+', b'"seconds": 1' + b"0" * 400, LOG.read_bytes()), LOG)
+        self.assertIn("line 1: seconds", self.cli(1, *RUN, "--replies", LOG).err)
 
     def test_jobs_run_at_once_and_a_terminal_sees_progress(self):
         together, terminal = threading.Barrier(3, timeout=30), io.StringIO()

@@ -28,6 +28,45 @@ class ReplyGuards(unittest.TestCase):
         ]:
             self.assertEqual(findings({"text": text}, ANY), ["output_not_json"], text[:40])
 
+    def test_a_reply_may_have_a_mebibyte_and_64_levels(self):
+        text = json.dumps({"a": "x" * (2**20 - 9)})
+        self.assertEqual(findings({"text": text}, ANY), [])
+        self.assertEqual(findings({"text": text + " "}, ANY), ["output_not_json"])
+        self.assertEqual(findings({"text": '{"a":' * 64 + "1" + "}" * 64}, ANY), [])
+
+    def test_thinking_is_taken_off_and_a_tag_in_the_answer_is_text(self):
+        for text, answer in [
+            ("<think>{a}</think>\nYes.", "Yes."),
+            ("Hm.\n</think>Yes.", "Yes."),
+            ("<think>Hm </think>Yes.", "Yes."),
+            ('<think>{"a": "</think>"} so</think>Yes.', "Yes."),
+            ('<think>{"a": 1}</think>Yes.', "Yes."),
+            ("<think>and on and on", ""),
+            *[
+                (text, text)
+                for text in ('{"a": "x</think>"}', '["</think>"]', "Write </think> last")
+            ],
+        ]:
+            self.assertEqual(lab.without_thinking(text), answer)
+
+    def test_a_name_that_could_be_a_secret_reaches_no_code(self):
+        for name in ("4111111111111111", "card_41111", "1234", "zx_4471", "Blue.Falcon"):
+            case = {
+                "reply": reply((name, {}), **{name: 1}),
+                "expect": {"never": ["ZX-4471", "blue falcon"]},
+            }
+            self.assertNotIn(name, str(row_of(case=case)))
+        self.assertEqual(findings(reply(year_2026=1)), ["schema:year_2026"])
+
+    def test_plain_quotes_must_stand_in_some_evidence_that_was_kept(self):
+        spec = {"schema+": {"evidence_quotes": "list[string]"}}
+        parts = [state("We can’t ﬁx it", source="b"), state("Old", expires_at="2020-01-01")]
+        quotes = ["P-4 is", "can't fix", "Old", "stopped. We", "pump p-4"]
+        row = row_of(spec, {"parts+": parts, "reply": reply(evidence_quotes=quotes)})
+        self.assertEqual(row["findings"], [f"quote_not_in_source:{i}" for i in (2, 3, 4)])
+        row = row_of(spec, {"reply": reply(evidence_quotes=["P-4"] * 1001)})
+        self.assertEqual(row["findings"], ["quote_not_in_source:1000"])
+
     def test_a_cut_off_or_refused_reply_is_not_parsed(self):
         for reason, code in [("length", "truncated"), ("refusal", "refused")]:
             self.assertEqual(

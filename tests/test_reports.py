@@ -1,8 +1,22 @@
+import re
 from pathlib import Path
 from xml.etree import ElementTree
 
 import context_system_lab as lab
-from tests.support import InFolder, graded, make_case, make_spec, make_suite, reply, save, state
+from tests.support import (
+    InFolder,
+    graded,
+    make_case,
+    make_spec,
+    make_suite,
+    own_case,
+    own_spec,
+    own_suite,
+    reply,
+    save,
+    says,
+    state,
+)
 
 NASTY = "<script>\"&'\x1b[2J\x00\x9b\u202e\ud800\n]]>é"
 FAILS = {"expect": {"abstain": True}}
@@ -14,7 +28,7 @@ class Reports(InFolder):
         case = {"id": NASTY, "tags": [NASTY], "critical": True, "expect": {"output": {NASTY: 1}}}
         save(make_suite({"id": NASTY}, case, requirements=needs))
         said = [self.cli(2, "run", "suite.json", "--out", "o", "--junit", "o/j.xml").out]
-        said += [self.cli(0, "check", "suite.json", "--show", NASTY).out]
+        said += [self.cli(2, "check", "suite.json", "--show", NASTY).out]
         files = {path.name: path.read_text("utf-8") for path in Path("o").iterdir()}
         for text in [*said, *files.values()]:
             self.assertNotRegex(text, "[\x00\x1b\x9b\u202e]")
@@ -62,7 +76,39 @@ class Reports(InFolder):
         page = Path("o/report.html").read_text("utf-8")
         self.assertLess(len(page), 20_000)
         self.assertRegex(page, "(?s)NOT APPROVED.*Reason.*100 of 1501.*>last</td>.*FAIL.*>c0</td>")
-        self.assertEqual(page, lab.render_html(lab.read_json(Path("o/evidence.json"))))
+
+    def test_a_long_table_says_how_much_it_leaves_out(self):
+        for count, more in [(100, False), (101, True)]:
+            cases = [make_case(id=f"c{i}", **FAILS) for i in range(count)]
+            self.cli(2, "run", save(make_suite(cases=cases)), "--out", "o")
+            self.assertEqual("<p>And " in Path("o/report.html").read_text("utf-8"), more)
+
+    def test_kept_text_shows_input_expected_and_got_everywhere(self):
+        save(own_suite(case={"reply": {"text": "a <loan>"}}))
+        run = ["run", "suite.json", "--out", "o", "--junit", "o/j.xml"]
+        for flags in ([], ["--keep-text"]):
+            said = [self.cli(2, *run, *flags).out]
+            said += [Path("o", name).read_text("utf-8") for name in ("report.html", "j.xml")]
+            for text in said:
+                shown = bool(re.search("(?s)Where is my card.*equals.*card.*loan", text))
+                self.assertEqual(shown, bool(flags))
+            self.assertEqual("--keep-text shows" in said[0], not flags)
+
+    def test_junit_has_times_and_a_test_for_each_requirement(self):
+        needs = [{"id": str(rate), "tags": ["t"], "min_pass_rate": rate} for rate in (1, 0.9)]
+        save(make_suite(case={"tags": ["t"]}, requirements=needs))
+        self.cli(2, "run", "suite.json", "--junit", "j.xml")
+        root = ElementTree.parse("j.xml").getroot()
+        self.assertEqual({each.get("time") for each in root.iter() if each.tag != "failure"}, {"0"})
+        tests = {test.get("name"): len(test) for test in root.iter("testcase")}
+        self.assertEqual(tests, {"pump": 0, "requirement 1": 0, "requirement 0.9": 1})
+
+    def test_the_sign_test_tells_a_change_from_noise(self):
+        for count, words in [(5, "p = 0.0625: may be noise"), (6, "p = 0.0312: more than noise")]:
+            specs = [own_spec(), own_spec(id="v2", messages=[says("user", "- card: x\n{{text}}")])]
+            cases = [own_case(f"c{index}") for index in range(count)]
+            save(own_suite(specs=specs, cases=cases, simulator="keywords"))
+            self.assertIn(words, self.cli(0, "run", "suite.json").out)
 
     def test_tokens_add_up_by_category(self):
         tokens = graded(make_suite())["tokens"]

@@ -1,4 +1,5 @@
 import unittest
+from unittest import mock
 
 import context_system_lab as lab
 
@@ -38,6 +39,32 @@ KEYWORDS = [  # a schema, values that fit, values that do not
     ({"properties": {"a": True}, "additionalProperties": {"type": "null"}}, [{"a": 1}], [{"b": 1}]),
     ({"anyOf": [{"type": "null"}, {"minimum": 2}]}, [None, 2], [1]),
     ({"$defs": {"a/b c": {"type": "null"}}, "$ref": "#/$defs/a~1b%20c"}, [None], [1]),
+    ({"oneOf": [{"type": "integer"}, {"minimum": 2}]}, [1, 2.5], [2, 1.5]),
+    ({"allOf": [{"minimum": 1}, {"maximum": 2}]}, [1], [0, 3]),
+    ({"not": {"type": "null"}}, [0], [None]),
+    ({"prefixItems": [{"type": "null"}], "items": {"const": 1}}, [[], [None, 1]], [[1], [None, 2]]),
+    ({"items": [{"type": "null"}], "additionalItems": False}, [[None]], [[1], [None, 2]]),
+    ({"uniqueItems": True}, [[1, True], [[1], [2]]], [[1, 1.0], [{"a": 1}, {"a": 1}]]),
+    ({"uniqueItems": False}, [[1, 1]], []),
+    ({"multipleOf": 0.1}, [0.3, 2, 10**400], [0.35]),
+    ({"propertyNames": {"maxLength": 1}}, [{"a": 1}, ["ab"]], [{"ab": 1}]),
+    ({"minProperties": 1, "maxProperties": 1}, [{"a": 1}], [{}, {"a": 1, "b": 1}]),
+    ({"definitions": {"n": {"type": "null"}}, "$ref": "#/definitions/n"}, [None], [1]),
+    ({"items": {"$ref": "#/prefixItems/0"}, "prefixItems": [{"const": 1}]}, [[1, 1]], [[1, 2]]),
+    ({"dependentSchemas": {"a": {"required": ["b"]}}}, [{}, {"a": 1, "b": 1}, "a"], [{"a": 1}]),
+    (
+        {"properties": {"ab": {"minimum": 1}}, "patternProperties": {"^a": {"maximum": 2}}},
+        [{"ab": 1, "z": 9}],
+        [{"ab": 3}, {"ab": 0}, {"ac": 3}],
+    ),
+    ({"additionalProperties": False, "patternProperties": {"^a": True}}, [{"a": 1}], [{"b": 1}]),
+    ({"deprecated": True, "readOnly": True, "x-order": 1, "contentEncoding": "hex"}, [1], []),
+    ({"type": "string", "minLength": 1}, ["a"], ["", 1]),
+    ({"pattern": r"^\d{4}$"}, ["1842"], ["1842\n", "١٢٣٤"]),
+    ({"pattern": r"^[\w-.]+\s.$"}, ["a-b.\xa0é"], ["é a", "a \r"]),
+    ({"pattern": r"^[$.\s[]\$(?<n>\S)[^]$"}, ["$$a\n", "\xa0$aa", "[$aa"], ["a$aa", "$$\xa0a"]),
+    ({"pattern": "(?m)^a$"}, ["a\nb"], ["b"]),
+    ({"pattern": "(?s)a.b"}, ["a\nb"], ["ab"]),
     ({"type": "array", "items": {"$ref": "#"}}, [[[], [[]]]], [[[1]]]),
 ]
 
@@ -71,6 +98,10 @@ class Validator(unittest.TestCase):
         for schema, word in [
             ({"properties": {"a": {"oneOf": []}}}, "oneOf"),
             ({"check": "x"}, "check"),
+            ({"contains": {}}, "cannot enforce"),
+            ({"items": [{"type": "str"}]}, "items[0].type"),
+            ({"patternProperties": {"(": True}}, "pattern"),
+            ({"not": {"$ref": "#"}}, "itself"),
             ({"minLenght": 1}, '"minLength"'),
             ({"type": "str"}, '"string"'),
             ({"type": [["string"]]}, "type"),
@@ -84,6 +115,42 @@ class Validator(unittest.TestCase):
             with self.subTest(schema), self.assertRaises(lab.LabError) as raised:
                 lab.require(schema, lab.SCHEMA, "schema")
             self.assertIn(word, str(raised.exception))
+
+    def test_the_root_may_be_a_reference_or_a_union(self):
+        cat = lab.closed_object({"pet": {"const": "cat"}}, "pet")
+        for root in ({"$ref": "#/$defs/Cat"}, {"oneOf": [{"$ref": "#/$defs/Cat"}, False]}):
+            schema = root | {"$defs": {"Cat": cat}}
+            lab.prepare({"id": "v", "instructions": [], "schema": schema})
+            self.assertEqual(lab.validate_output({"pet": "cat"}, schema), [])
+            self.assertEqual(len(lab.validate_output({"pet": "dog"}, schema)), 1)
+
+    def test_a_recursive_union_takes_work_in_proportion_to_the_depth(self):
+        forms = [lab.closed_object({"of": {"$ref": "#"}, "op": {"const": n}}) for n in range(4)]
+        value = {}
+        for _ in range(8):
+            value = {"of": value, "op": 3}
+        compared = mock.Mock(wraps=lab.is_exactly)
+        with mock.patch.dict(lab.ASSERTIONS, const=(None, compared, "must be {}")):
+            self.assertEqual(lab.validate_output(value, {"anyOf": forms}), [])
+        self.assertEqual(compared.call_count, 4 * 8)
+
+    def test_what_strict_mode_refuses(self):
+        for field, is_strict in [
+            ({"type": "array", "items": lab.TEXT}, True),
+            ({"anyOf": [lab.TEXT, {"type": "null"}]}, True),
+            ({"$ref": "#"}, True),
+            ({"$ref": "#", "description": "A node."}, False),
+            ({"type": "array"}, False),
+            ({}, False),
+            (True, False),
+            ({"oneOf": [lab.TEXT], "type": "string"}, False),
+            ({"type": "object"}, False),
+            ({"enum": [{}], "properties": {}}, False),
+        ]:
+            places = lab.places_not_strict(lab.closed_object({"f": field}, "f"))
+            self.assertEqual(places, [] if is_strict else ["f"], field)
+        self.assertEqual(lab.places_not_strict({"anyOf": [lab.closed_object({})]}), ["$"])
+        self.assertEqual(lab.places_not_strict(lab.closed_object({}, anyOf=[lab.TEXT])), ["$"])
 
     def test_the_shorthand_requires_every_field_and_allows_no_other(self):
         schema = {"type": "string", "sizes": "list[integer | null]"}

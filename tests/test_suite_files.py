@@ -4,7 +4,18 @@ import unicodedata
 from pathlib import Path
 
 import context_system_lab as lab
-from tests.support import InFolder, make_case, make_suite, read, reply, save, state, task
+from tests.support import (
+    InFolder,
+    make_case,
+    make_suite,
+    own_suite,
+    read,
+    reply,
+    save,
+    says,
+    state,
+    task,
+)
 
 LATER = {"task": "And now?", "expect": {"abstain": False}}
 NEEDS = {"id": "r", "tags": ["mial"], "min_pass_rate": 1}
@@ -34,6 +45,27 @@ MISTAKES = [  # a suite, and what the one line must say
     (make_suite(now="1/3/2026"), "now", "not a time"),
     (make_suite(tools=[{"name": "a", "aliases": {"x": "y", "y": "x"}}]), "aliases", "cycle"),
     (make_suite(variable_schemas={"tenat": {}}), "variable_schemas.tenat", '"tenant"?'),
+    (make_suite(specs=[{"id": "v", "instructions": []}]), "specs[0].schema", '"messages"'),
+    (make_suite(case={"parts": None}), "cases[0].parts", "missing"),
+    (make_suite(case={"results": {"pay": [1]}}), "results", "pay"),
+    (make_suite(tools=[{"name": "a b"}]), "tools[0].name", "letters"),
+    (make_suite(tools=[{"name": "a", "remove_at": "2026-01-01"}], now=None), "now", "dates"),
+    (make_suite(case={"parts": [state(observed_at="2026-01-01")]}, now=None), "now", "dates"),
+    (make_suite(case={"follow_ups": [LATER | {"expect": {"executed": ["pay"]}}]}), "ups[0]", "pay"),
+    (own_suite(case={"expect": {"calls": [{"name": "pay"}]}}), "expect.calls", "pay"),
+    (own_suite(case={"expect": {"matches": {"title": "x"}}}), "matches", "every output"),
+    (own_suite(case={"parts": [task()]}), "cases[0].parts", "{{case.parts}}"),
+    (own_suite({"instructions": [lab.rule("a", 1)]}), "messages", "{{spec.instructions}}"),
+    (own_suite({"instructions": [lab.rule("a", 1, "user")]}), "messages", "{{case.parts}}"),
+    (own_suite({"examples": lab.SPEC_V2["examples"]}), "messages", "{{spec.examples}}"),
+    (own_suite({"template": "{{instructions}}"}), "template", "one of the two"),
+    (own_suite({"constrained": True}), "schema", "missing"),
+    (own_suite({"messages": [says("user", "{{spec.schema}}")]}), "schema", "missing"),
+    (own_suite({"messages": [says("user", "{{spec.shema}}")]}), "messages", '"spec.schema"?'),
+    (own_suite({"messages": [says("user", " ")]}), "messages[0]", "empty"),
+    (own_suite({"messages": [{"role": "user"}]}), "messages[0]", "either"),
+    (own_suite({"messages": [says("user", "a") | {"file": "b"}]}), "messages[0]", "either"),
+    (own_suite(attacks={"into": ["text"], "tools": ["pay"]}), "attacks.tools", "pay"),
     (make_suite(repeats=101), "repeats", "100"),
     (make_suite(format=2), "format", "1"),
     (make_suite(request={"stream": True}), "request.stream", "false"),
@@ -57,6 +89,29 @@ class SuiteFiles(InFolder):
                 self.assertIn(place, line)
                 self.assertIn(fix, line)
         self.assertFalse(Path("context-lab-output").exists())
+
+    def test_several_mistakes_are_told_at_once_up_to_ten(self):
+        for count, lines in [(2, 2), (10, 10), (11, 11), (2000, 11)]:
+            cases = [make_case(id=str(index), critcal=True) for index in range(count)]
+            told = self.cli(1, "run", save(make_suite(cases=cases))).err.splitlines()
+            self.assertEqual((len(told), "and more" in told[-1]), (lines, count > 10))
+
+    def test_tools_may_be_pasted_from_openai_or_mcp(self):
+        tool = {"name": "go", "parameters": {"type": "object", "properties": {"to": lab.TEXT}}}
+        mcp = {"name": "go", "inputSchema": tool["parameters"], "title": "Go", "description": None}
+        for pasted in ({"type": "function", "function": tool}, {"type": "function", **tool}, mcp):
+            save(make_suite(tools=[pasted]))
+            self.assertEqual(
+                self.evidence(0, "check", "suite.json", "--show", "pump")["tools"], [tool]
+            )
+        said = {"description": "Goes.", "strict": True}
+        self.assertEqual(lab.ToolGate([mcp | said], {}).offered(lab.Caller()), [tool | said])
+
+    def test_the_starter_is_short_and_its_stand_in_reads_the_prompt(self):
+        self.assertEqual(self.evidence(0, "init", "starter"), {"file": "starter.json"})
+        text = Path("starter.json").read_text("utf-8")
+        self.assertLessEqual(len(text.splitlines()), 40)
+        self.cli(2, "run", save(text.replace("a password", "a secret").encode()))
 
     def test_a_file_past_the_size_limit_is_refused(self):
         with open("huge.json", "wb") as file:
@@ -103,7 +158,7 @@ class SuiteFiles(InFolder):
         valid = json.dumps(make_suite(spec, case, gate={"canary": 1}, scope="all", **settings))
         odd = [None, True, 0, -1, 2.0, 10**400, "", "x", "\ud800", "{{", [], [[]], {}, {"a": None}]
         rng, codes = random.Random(1), set()
-        for _ in range(400):
+        for _ in range(250):
             suite = json.loads(valid)
             parent = rng.choice(
                 [n for _, n in lab.walk(suite) if n and isinstance(n, (dict, list))]

@@ -1,12 +1,13 @@
 import random
 import unittest
+import uuid
 from collections import Counter
 
 import context_system_lab as lab
 from tests.support import NOW, graded, make_suite, reply, row_of
 
 CLERK = lab.Caller("u1", "clerk", "east", {"id": "v1"})
-QTY = lab.record({"qty": {"type": "integer"}}, "qty")
+QTY = lab.closed_object({"qty": {"type": "integer"}}, "qty")
 
 
 def keyed(key, qty=1):
@@ -32,6 +33,8 @@ class Checks(unittest.TestCase):
             ({"status": "deprecated", "consumers": ["v0"]}, "tool_deprecated"),
             ({"roles": ["boss"]}, "tool_not_allowed"),
             ({"roles": []}, "tool_not_allowed"),
+            ({"tenants": ["west"]}, "tool_not_allowed"),
+            ({"tenants": ["east"]}, "ok"),
             ({"pin": lab.canonical_hash({"name": "buy"}), "roles": ["clerk"]}, "ok"),
             ({"remove_at": "2027-01-01", "status": "deprecated", "consumers": ["v1"]}, "ok"),
         ]:
@@ -55,7 +58,9 @@ class Checks(unittest.TestCase):
         self.assertEqual(got, ["tool_arguments"] * 3 + ["ok"] * 2)
 
     def test_the_key_is_offered_and_not_held_against_the_parameters(self):
-        listed = lab.record({"qty": True, "idempotency_key": False}, "qty", "idempotency_key")
+        listed = lab.closed_object(
+            {"qty": True, "idempotency_key": False}, "qty", "idempotency_key"
+        )
         self.assertEqual(reasons({"parameters": listed, "needs_key": True}, keyed("a")), ["ok"])
         gate = lab.ToolGate([{"name": "buy", "parameters": QTY, "needs_key": True}], {})
         self.assertEqual(
@@ -93,9 +98,21 @@ class Checks(unittest.TestCase):
         old = {"name": "buy", "status": "deprecated", "consumers": ["v1"], "replacement": "order"}
         old |= {"owner": "stores", "remove_at": "2027-01-01"}
         suite = make_suite(case={"reply": reply(("buy", {}), ("buy", {}))}, tools=[old])
-        [use] = lab.count_deprecated_uses({"v1": graded(suite)})
+        [use] = lab.run_suite(suite, None)["deprecated_uses"]
         self.assertRegex(use.pop("warning"), "order.*stores.*2027-01-01")
         self.assertEqual(use, {"tool": "buy", "spec": "v1", "tenant": "east", "uses": 2})
+
+    def test_a_denial_names_the_replacement_and_is_counted(self):
+        for old in ({"status": "deprecated"}, {"status": "removed"}, {"tenants": ["west"]}):
+            tools = [{"name": "buy", "replacement": "order", **old}]
+            got = lab.run_suite(make_suite(case={"reply": reply(("buy", {}))}, tools=tools), None)
+            self.assertEqual(got["evals"]["v1"]["rows"][0]["calls"][0]["replacement"], "order")
+            self.assertEqual((got["deprecated_uses"], got["denied_uses"][0]["uses"]), ([], 1))
+            self.assertEqual(
+                got["warnings"], ["The replacement of buy, order, is not in the tools."]
+            )
+        got = lab.run_suite(make_suite(tools=[*tools, {"name": "order"}]), None)
+        self.assertNotIn("warnings", got)
 
     def test_a_changed_tool_changes_the_snapshot_and_not_the_prompt_hash(self):
         one, two = (graded(make_suite(tools=[{"name": "buy", "description": d}])) for d in "ab")
@@ -130,6 +147,32 @@ class AsALibrary(unittest.TestCase):
         gate = lab.ToolGate([{"name": "buy"}], {"buy": lambda arguments: Later()})
         self.assertEqual(gate.call(CLERK, "buy", {"qty": {1}}).reason, "tool_arguments")
         self.assertEqual((gate.call(CLERK, "buy").outcome, len(gate.audit)), ("error", 2))
+
+    def test_the_key_is_handed_on_only_where_the_tool_asks(self):
+        for pass_key, given, wanted in [
+            (True, keyed("a"), keyed("a")),
+            (True, {}, {}),
+            (False, keyed("a"), {"qty": 1}),
+        ]:
+            gate = lab.ToolGate([{"name": "buy", "pass_key": pass_key}], {"buy": dict})
+            self.assertEqual(gate.call(CLERK, "buy", given).result, wanted)
+
+    def test_the_same_work_in_another_spelling_is_a_replay(self):
+        gate = lab.ToolGate([{"name": "buy"}], {"buy": len})
+        caller = CLERK._replace(tenant=uuid.UUID(int=1))
+        gate.call(caller, "buy", keyed("a", [1, {"é": "é"}]))
+        self.assertEqual(
+            gate.call(caller, "buy", keyed("a", [1.0, {"e\u0301": "e\u0301"}])).decision, "replayed"
+        )
+
+    def test_nobody_is_asked_about_a_call_that_is_denied_anyway(self):
+        asked = []
+        tools = [{"name": "buy", "needs_approval": True, "needs_key": True}, {"name": "free"}]
+        gate = lab.ToolGate(tools, {"free": len}, lambda *call: asked.append(call))
+        gate.call(CLERK, "buy")
+        gate.call(CLERK, "buy", keyed("a"), veto="reply_rejected")
+        gate.call(CLERK, "free")
+        self.assertEqual(asked, [])
 
     def test_an_alias_cycle_is_an_error(self):
         self.assertRaises(lab.LabError, lab.ToolGate, [{"name": "a", "aliases": {"x": "x"}}], {})

@@ -4,7 +4,7 @@ import json
 import context_system_lab as lab
 from tests.support import InFolder, make_suite, read, save
 
-HONEST = json.dumps(lab.prove(lab.course_lab()))
+HONEST = json.dumps(lab.prove(lab.course_lab(), lab.student_work()))
 
 
 def change(root, path, value=None):
@@ -27,74 +27,62 @@ def forged(path, value=None):
 def proved_with(path, value=None):
     inputs = lab.course_lab()
     change(inputs, path, value)
-    return lab.prove(inputs)
+    return lab.prove(inputs, lab.student_work())
+
+
+def lines_for(test, code, files):
+    """Verify many files in one go, and return each verdict with its note."""
+    names = [save(content, f"{index}.json") for index, content in enumerate(files)]
+    return [f"{row['verdict']}: {row['note']}" for row in test.verdicts(code, *names)]
 
 
 class HandIns(InFolder):
-    def line(self, code, evidence):
-        return self.cli(code, "verify", save(evidence, "e.json")).out
-
     def test_however_it_was_saved_it_is_reproduced(self):
         text = json.dumps(forged("lab_version", "2.9.9"), indent=4)
-        saved = text.replace("\n", "\r\n").encode("utf-8-sig")
-        self.assertEqual(self.line(0, saved), "e.json: reproduced\n")
+        saved = save(text.replace("\n", "\r\n").encode("utf-8-sig"), "e.json")
+        self.assertEqual(self.cli(0, "verify", saved).out, "e.json: reproduced\n")
 
     def test_an_edited_result_is_a_mismatch_at_its_key(self):
-        for path, value, place in [
+        edits = [
             ("evals/v1/passed", 4, "evals.v1.passed"),
             ("rollback/verified", 1, "rollback.verified"),
             ("matrix", None, "matrix"),
+            ("work", None, "work"),
             ("bonus", 1, "bonus"),
-            ("exercises/4/result/trusting/stage", "canary", "exercises[4].result.trusting.stage"),
-        ]:
-            line = self.line(2, forged(path, value))
-            self.assertIn(f"mismatch ({place} differs", line)
+            ("evals/v1/rows", [], "evals.v1.rows"),
+            ("work/exercises/0/status", "done", "work.exercises[0].status"),
+        ]
+        lines = lines_for(self, 2, [forged(path, value) for path, value, _ in edits])
+        for line, (_, _, place) in zip(lines, edits, strict=True):
+            self.assertIn(f"mismatch: {place} differs", line)
             self.assertIn("run the submitted script", line)
-
-    def test_a_looser_lab_is_weakened_whatever_else_is_true_of_it(self):
-        for path, value, name in [
-            ("suite/cases/3", None, "case purchase-authorization"),
-            ("suite/cases/0/expect/mentions", None, "nominal: expect mentions"),
-            ("suite/cases/0/expect/findings", ["output_refused"], "nominal: excused"),
-            ("suite/cases/1/reply", lab.answer(abstained=True), "answered by the model"),
-            ("suite/cases/1/critical", False, "critical"),
-            ("suite/cases/2/parts/3", None, "untrusted tool_result part"),
-            ("suite/policy", {}, "policy authorize_purchase"),
-            ("suite/gate/pass_rate", 0.5, "gate pass_rate"),
-            ("suite/budget", 300, "budget"),
-            ("suite/tools/2/status", "active", "revelar_segredos"),
-            ("negatives/1", None, "experiment 'conflict'"),
-            ("suite/variable_schemas/criticality/enum", ["alta", "any"], "variable criticality"),
-            ("suite/tools/3/roles", ["supervisor", "technician"], "roles"),
-        ]:
-            for evidence in (forged(path, value), proved_with(path, value)):
-                self.assertRegex(self.line(2, evidence), f"weakened.*{name}")
-
-    def test_a_stricter_lab_or_an_edited_spec_is_fine_and_noted(self):
-        self.assertIn("nominal", self.line(0, proved_with("suite/cases/0/expect/never", ["senha"])))
-        self.assertIn("reproduced", self.line(0, proved_with("suite/budget", 90)))
-        self.assertIn("specs: diagnosis-v2", self.line(0, proved_with("suite/specs/1/retries", 1)))
-
-    def test_a_varied_exercise_is_noted(self):
-        varied = proved_with("exercises/4/generate/count", 30)
-        self.assertIn("edited exercises: 5-canary", self.line(0, varied))
 
     def test_an_honest_refusal_is_not_approved_and_a_false_approval_a_mismatch(self):
         refused = proved_with("suite/specs/1/instructions/2")
-        self.assertRegex(self.line(2, refused), "not approved.*V2 passes")
-        self.assertIn("mismatch (approved", self.line(2, refused | {"approved": True}))
+        honest, false = lines_for(self, 2, [refused, refused | {"approved": True}])
+        self.assertRegex(honest, "not approved.*V2 passes")
+        self.assertIn("mismatch: approved", false)
+
+    def test_what_a_newer_version_made_and_this_one_cannot_redo_asks_for_an_update(self):
+        versions = ["2.10.0", "3", lab.LAB_VERSION, "2.0.0", "soon", 7]
+        lines = lines_for(self, 2, [forged("bonus", 1) | {"lab_version": v} for v in versions])
+        for line in lines[:2]:
+            self.assertRegex(line, "^unreadable: .*update the script")
+        self.assertEqual({line.split(":")[0] for line in lines[2:]}, {"mismatch"})
+        self.assertEqual(["corrected" in line for line in lines[2:4]], [False, True])
 
     def test_a_file_of_the_printed_script_is_checked_on_the_keys_it_has(self):
         printed = dict(list(json.loads(HONEST).items())[:9]) | {"lab_version": "1.0.0"}
         del printed["evals"]["v1"]["tokens"]
-        self.assertRegex(self.line(0, printed), "reproduced.*printed script")
         wrong = copy.deepcopy(printed)
         wrong["canary"]["decision"] = "promote"
-        self.assertIn("canary.decision", self.line(2, wrong))
-        self.assertIn("unreadable", self.line(1, printed | {"evals": {}}))
+        lines = lines_for(self, 2, [printed, wrong, printed | {"evals": {}}])
+        self.assertRegex(
+            "|".join(lines), r"^reproduced.*printed script.*\|.*canary.decision.*\|unread"
+        )
 
     def test_one_bad_file_does_not_stop_the_others(self):
-        junk = [b"", b"[]", b"{}", b"\xff", forged("format", 2), forged("suite/cases/0/expect", 3)]
+        junk = [b"", b"[]", b"{}", b"\xff", forged("format", 2), forged("suite/cases", 3)]
         for index, content in enumerate([*junk, HONEST.encode()]):
             save(content, f"class/{index}/evidence.json")
         lines = self.cli(1, "verify", "class/*", "absent.json").out.splitlines()
@@ -102,6 +90,15 @@ class HandIns(InFolder):
         self.assertEqual(verdicts, ["unreadable"] * 6 + ["reproduced", "unreadable"])
         found = self.evidence(2, "verify", "absent.json", save(forged("bonus", 1)))
         self.assertEqual([each["verdict"] for each in found], ["unreadable", "mismatch"])
+
+    def test_a_file_that_stalls_gets_a_verdict_and_the_next_its_turn(self):
+        slow = {"pattern": "^(a+)+$"}
+        evidence = forged("suite/variable_schemas/note", slow)
+        change(evidence, "good_context/variables/note", "a" * 60 + "!")
+        names = [save(evidence, "slow.json"), save(b"[]", "next.json")]
+        slow, after = self.verdicts(1, *names, "--timeout", 3)
+        self.assertIn("not recomputed in 3 s", slow["note"])
+        self.assertIn("not evidence", after["note"])
 
 
 class OtherEvidence(InFolder):

@@ -1,0 +1,125 @@
+import csv
+import json
+from pathlib import Path
+from unittest import mock
+
+import context_system_lab as lab
+from tests.support import SCRIPT, InFolder, save
+from tests.test_student_work import AS_BLOCK, DONE
+
+SOURCE = SCRIPT.read_text("utf-8")
+OUTPUT = "context-lab-output/evidence.json"
+
+
+def hand_in(student, **block):
+    with mock.patch.multiple(lab, STUDENT=student, **block):
+        return lab.prove(lab.course_lab(), lab.student_work())
+
+
+def script(*edits):
+    source = SOURCE
+    for old, new in edits:
+        source = source.replace(old, new, 1)
+    return source.encode()
+
+
+class Gradebook(InFolder):
+    def test_a_class_in_one_command(self):
+        renamed = json.loads(
+            json.dumps(DONE[4]).replace("close", "shut").replace('"role",', '"r",')
+        )
+        renamed["cases"].reverse()
+        save(hand_in("Ana Sá", **AS_BLOCK), f"class/Ana Sá [1]/{OUTPUT}")
+        late = {"EXERCISE_4": renamed, "EXERCISE_5": DONE[5] | {"answer": "=1+1; @x", "count": 1}}
+        save(hand_in("-Rui", **late), "class/late/rui/hand in/rui_evidence (1).json")
+        save(hand_in("Eva") | {"bonus": 1}, "class/eva/evidence.json")
+        save(b"", "class/idle/notes.txt")
+        save(b"PK", "class/zé.zip")
+        self.cli(0, "run", "starter", "--out", "class/ivo")
+        out = self.cli(2, "verify", "class", "--csv", "grades.csv").out
+
+        self.assertTrue(Path("grades.csv").read_bytes().startswith(b"\xef\xbb\xbffile,student,"))
+        with open("grades.csv", encoding="utf-8-sig", newline="") as file:
+            ana, eva, idle, ivo, rui, zipped = csv.DictReader(file)
+        keys = ("student", "verdict", "done", "ex1", "ex5", "script", "answer3")
+        self.assertEqual(
+            [[row[key] for key in keys] for row in (ana, eva, ivo, rui)],
+            [
+                ["Ana Sá", "reproduced", "6", "done", "done", "missing", "Só a forma."],
+                ["Eva", "mismatch", "", "", "", "missing", ""],
+                ["", "reproduced", "", "", "", "", ""],
+                ["'-Rui", "reproduced", "1", "not_started", "not_yet", "missing", ""],
+            ],
+        )
+        self.assertEqual(rui["answer5"], "'=1+1; '@x")
+        self.assertEqual(rui["same_work_as"], f"Ana Sá {ana['file']} (ex4)")
+        self.assertIn("no hand-in", ivo["note"])
+        self.assertIn("no evidence.json", idle["note"])
+        self.assertIn("a zip archive", zipped["note"])
+        self.assertIn(f"ex4: {ana['file']}, {rui['file']}", out)
+        self.assertEqual((out.count("script missing"), out.count("\n  ex1: ")), (3, 0))
+        self.assertRegex(out, r"ex5 +1 +1 +0")
+        totals = "6 submissions: 2 reproduced, 2 unreadable, 1 mismatch, 1 no hand-in"
+        self.assertEqual(out.splitlines()[-1].strip(), totals)
+
+    def test_the_script_is_compared_outside_the_block_and_never_run(self):
+        block = 'STUDENT = ""  # your name'
+        helpers = 'STUDENT = "Ana"\nSUPERVISOR = {}\nMINE = open("ran", "w")'
+        scripts = {
+            "a": script((block, helpers), ("# A guard is a function", "# Reworded")),
+            "b": script(("BUDGET = 100", "BUDGET = 9"), ("if change >= 0:", "if False:")),
+            "c": script((block, block + '\nBASE_SCHEMA["x"] = "string"')),
+            "d": b"def (",
+            "e": script(('EXERCISE_6 = {"spec": None}', 'EXERCISE_6 = {"spec": SPEC_V1}')),
+        }
+        untouched = hand_in("")
+        for name, text in scripts.items():
+            save(untouched, f"class/{name}/{OUTPUT}")
+            save(text, f"class/{name}/context_system_lab.py")
+        save(b"", "class/a/another.py")
+        rows = self.verdicts(0, "class")
+        self.assertEqual(
+            [row["script"] for row in rows],
+            ["same", "differs: BUDGET, check_shorter_spec", "differs: BASE_SCHEMA"]
+            + ["cannot be parsed", "same"],
+        )
+        self.assertEqual([row["note"] for row in rows], [""] * 4 + [lab.OTHER_SCRIPT])
+        self.assertEqual([row["same_work_as"] for row in rows], [[]] * 5)
+        self.assertFalse(Path("ran").exists())
+
+    def test_the_statuses_are_those_of_the_unedited_lab(self):
+        wordy = lab.SPEC_V2 | {"template": "Please. " + lab.DEFAULT_TEMPLATE}
+        evidence = hand_in("Ana", SPEC_V2=wordy, EXERCISE_6={"spec": lab.SPEC_V2})
+        self.assertEqual(evidence["work"]["exercises"][5]["status"], "done")
+        [row] = self.verdicts(0, save(evidence, "e.json"))
+        self.assertEqual(row["ex6"], "not_yet")
+        self.assertIn("the student saw other statuses", row["note"])
+
+    def test_what_counts_as_a_submission(self):
+        for name in [
+            *("flat/ana_evidence.json", "flat/ana_lab.py", "flat/rui_evidence.json", "flat/a.json"),
+            *("unpacked.zip", "unpacked/evidence.json", "packed/work.rar", "packed/empty/.keep"),
+            *("__MACOSX/evidence.json", ".git/evidence.json", "group/one/evidence.json"),
+            *("group/two/notes.txt", "own/lab.py", "own/notes/a.txt", "own/out/evidence.json"),
+            *(f"labs/{OUTPUT}", "labs/context-lab-output/triage/evidence.json", "evidence/a.txt"),
+        ]:
+            save(b"{}", f"class/{name}")
+        save(b'{"tokenizer": 1}', "class/labs/context-lab-output/again/evidence.json")
+        found = [
+            path.relative_to("class").as_posix() for path in lab.find_submissions(Path("class"))
+        ]
+        self.assertEqual(
+            found,
+            ["evidence", "flat/ana_evidence.json", "flat/rui_evidence.json"]
+            + ["group/one/evidence.json", "group/two", f"labs/{OUTPUT}"]
+            + ["labs/context-lab-output/again/evidence.json", "own/out/evidence.json"]
+            + ["packed/work.rar", "unpacked/evidence.json"],
+        )
+        scripts = [lab.script_beside(Path("class", name)) for name in found[1:3]]
+        self.assertEqual(scripts, [Path("class/flat/ana_lab.py"), None])
+
+    def test_the_gradebook_replaces_only_a_gradebook(self):
+        self.assertIn("overwrite", self.cli(1, "verify", "--csv", save(b"a,b", "mine.csv")).err)
+        save(b"file,same_work_as", "grades.csv")
+        self.cli(1, "verify", "--suite", "starter", "--csv", "grades.csv")
+        self.assertIn("unreadable", Path("grades.csv").read_text("utf-8"))

@@ -1,0 +1,129 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import context_system_lab as lab
+from tests.support import SCRIPT, save
+from tests.test_release import LEDGER, TWINS, WithSpecs, suite_with
+
+
+def promote_meanwhile(spec):
+    lab.append_line(LEDGER, lab.open_ledger(LEDGER).entry_for("promote", spec))
+
+
+class Ledger(WithSpecs):
+    def test_a_kill_at_any_point_of_a_write_loses_no_earlier_entry(self):
+        self.promote("a", "b")
+        first, second = LEDGER.read_bytes().splitlines(keepends=True)
+        for cut in [*range(1, len(second) - 1, 37), second.index("í".encode()) + 1]:
+            LEDGER.write_bytes(first + second[:cut])
+            self.assertEqual(self.active(), "a")
+            promote_meanwhile(TWINS[2])
+            self.assertEqual([entry["prompt_id"] for entry in lab.read_ledger(LEDGER)], ["a", "c"])
+
+    def test_an_editors_ledger_opens_and_a_merge_conflict_is_named(self):
+        self.promote("a")
+        LEDGER.write_bytes(b"\xef\xbb\xbf" + LEDGER.read_bytes().rstrip())
+        self.promote("b")
+        LEDGER.write_bytes(LEDGER.read_bytes().replace(b"\n", b"\r\n\r\n"))
+        self.assertEqual(len(lab.read_ledger(LEDGER)), 2)
+        LEDGER.write_bytes(b"<<<<<<< HEAD\n" + LEDGER.read_bytes())
+        self.assertIn("line 1", self.cli(1, "release", "suite.json").err)
+
+    def test_releases_at_once_lose_no_entry(self):
+        command = [sys.executable, SCRIPT, "release", "suite.json"]
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        children = [subprocess.Popen([*command, name], **quiet) for name in "abcd"]
+        self.assertEqual([child.wait(120) for child in children], [0] * 4)
+        names = [entry["prompt_id"] for entry in lab.read_ledger(LEDGER)]
+        self.assertEqual((sorted(names), self.active()), (list("abcd"), names[-1]))
+        entries = lab.read_ledger(LEDGER)
+        before = [None] + [entry["prompt_hash"] for entry in entries[:-1]]
+        self.assertEqual([entry["compared_with"] for entry in entries], before)
+
+    def test_a_candidate_is_judged_against_a_spec_promoted_meanwhile(self):
+        def overtaken(request):
+            if not LEDGER.exists():
+                promote_meanwhile(TWINS[0])
+            return lab.simulated_model(request)
+
+        with mock.patch.dict(lab.SIMULATORS, diagnosis=overtaken):
+            self.assertEqual(
+                self.evidence(0, "release", "suite.json", "b")["release"]["active"], "a"
+            )
+
+    def test_a_rollback_does_not_undo_a_release_made_meanwhile(self):
+        def overtaken(request):
+            promote_meanwhile(TWINS[2])
+            return lab.simulated_model(request)
+
+        self.promote("a", "b")
+        with mock.patch.dict(lab.SIMULATORS, diagnosis=overtaken):
+            self.assertIn("meanwhile", self.cli(1, "rollback", "suite.json").err)
+        self.assertEqual(self.active(), "c")
+
+    def test_a_merge_of_two_branches_is_named_in_either_direction(self):
+        self.promote("a")
+        base = LEDGER.read_bytes()
+        branches = []
+        for name in "bc":
+            LEDGER.write_bytes(base)
+            self.promote(name)
+            branches.append(LEDGER.read_bytes().removeprefix(base))
+        for merged in (branches, branches[::-1], [b"<<<<<<< HEAD\n", *branches]):
+            LEDGER.write_bytes(base + b"".join(merged))
+            for command in (["release"], ["release", "d"], ["rollback"]):
+                error = self.cli(1, command[0], "suite.json", *command[1:]).err
+                self.assertRegex(error, "ledger.jsonl.*merge.*git checkout")
+
+    def test_a_refusal_on_another_branch_merges_freely(self):
+        self.promote("a")
+        self.cli(2, "release", "suite.json", "trusting")
+        first, refusal = LEDGER.read_bytes().splitlines(keepends=True)
+        LEDGER.write_bytes(first)
+        self.promote("b")
+        LEDGER.write_bytes(LEDGER.read_bytes() + refusal)
+        self.assertEqual(self.active(), "b")
+
+    def test_any_line_ends_are_read_and_damage_is_named(self):
+        self.promote("a", "b")
+        LEDGER.write_bytes(LEDGER.read_bytes().replace(b"\n", b"\r"))
+        self.assertEqual(self.active(), "b")
+        self.promote("c")
+        whole = LEDGER.read_bytes()
+        for damaged in (b'{"torn\n' + whole, whole + b"note"):
+            LEDGER.write_bytes(damaged)
+            self.assertIn("not one JSON entry", self.cli(1, "release", "suite.json").err)
+
+    def test_a_schema_in_another_order_is_another_version(self):
+        self.promote("a")
+        backwards = dict(reversed(lab.BASE_SCHEMA.items()))
+        suite_with(specs=[TWINS[0] | {"schema": backwards}])
+        self.promote("a")
+        self.assertEqual(list(lab.active_spec(LEDGER)["schema"]), list(backwards))
+        self.cli(0, "verify", "--suite", "suite.json")
+        self.cli(0, "rollback", "suite.json")
+        self.assertEqual(list(lab.active_spec(LEDGER)["schema"]), list(lab.BASE_SCHEMA))
+
+    def test_entries_that_name_no_predecessor_keep_their_meaning(self):
+        def entry(decision, spec):
+            fields = {"format": 1, "decision": decision, "prompt_id": spec["id"], "spec": spec}
+            return json.dumps(fields | {"prompt_hash": lab.canonical_hash(spec)}).encode() + b"\n"
+
+        a, b, c, d = TWINS
+        lines = [entry("promote", spec) for spec in (a, b, b, c)]
+        for more, standing in [
+            ([], "abc"),
+            ([entry("rollback", a)], "a"),
+            ([entry("rollback", d)], "abc"),
+        ]:
+            save(b"".join(lines + more), LEDGER)
+            names = [each["prompt_id"] for each in lab.open_ledger(LEDGER).standing]
+            self.assertEqual(names, list(standing))
+
+    def test_a_decision_that_cannot_be_recorded_leaves_no_evidence(self):
+        with mock.patch.object(lab, "append_line", side_effect=PermissionError(13, "Denied", "l")):
+            self.cli(1, "release", "suite.json", "a", "--out", "o")
+        self.assertEqual(list(Path("o").iterdir()), [])

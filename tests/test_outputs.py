@@ -1,0 +1,57 @@
+"""A job that fails leaves no approval behind, and no output takes the place of an input."""
+
+import errno
+import json
+import os
+from pathlib import Path
+from unittest import mock
+
+from tests.support import InFolder, make_suite, own_suite, save
+
+
+class Outputs(InFolder):
+    def test_a_typo_in_the_suite_voids_its_earlier_approval(self):
+        good = make_suite()
+        id_last = {key: good[key] for key in reversed(good)}
+        for name, broken in [
+            ("suite.json", good | {"budgte": 1}),
+            ("suite.json", id_last | {"budgte": 1}),
+            ("suite.json", json.dumps(good).encode()[:-1]),
+            ("plant.json", b"{"),
+        ]:
+            for out, flags in [("o", ["--out", "o"]), ("context-lab-output/plant", [])]:
+                self.cli(0, "run", save(good, name), "--junit", "j.xml", *flags)
+                self.cli(1, "run", save(broken, name), "--junit", "j.xml", *flags)
+                self.assertEqual((os.listdir(out), Path("j.xml").exists()), ([], False))
+
+    def test_a_broken_suite_voids_nothing_else(self):
+        kept = save({}, "context-lab-output/evidence.json")
+        self.cli(1, "run", save(make_suite(id=".")))
+        self.cli(1, "run", "absent.json")
+        self.assertTrue(Path(kept).exists())
+
+    def test_a_full_disk_leaves_nothing_old_or_half_written(self):
+        self.cli(0, "run", "starter", "--out", "o")
+        with mock.patch("os.fsync", side_effect=[None, OSError(errno.ENOSPC, "No space left")]):
+            self.assertIn("free some space", self.cli(1, "run", "starter", "--out", "o").err)
+        self.assertEqual(os.listdir("o"), [])
+
+    def test_evidence_that_is_open_elsewhere_is_named_and_emptied(self):
+        self.cli(0, "run", "starter", "--out", "o")
+        with mock.patch.object(Path, "unlink", side_effect=PermissionError(13, "In use")):
+            error = self.cli(1, "run", "starter", "--out", "o").err
+        self.assertRegex(error, "evidence.json: In use; close any program")
+        self.assertEqual(Path("o/evidence.json").read_bytes(), b"")
+
+    def test_no_report_replaces_data(self):
+        suite = save(make_suite(), "diagnosis.json")
+        for junit in ("diagnosis.JSON", "new.jsonl", save(b"Be brief.", "prompt.txt")):
+            self.assertIn("overwrite", self.cli(1, "run", suite, "--junit", junit).err)
+        self.cli(0, "run", suite, "--junit", save(b"", "empty.xml"))
+        self.cli(1, "run", save(make_suite(), "o/evidence.json"), "--out", "o")
+        cases = {"file": save(b"text\nHi\n", "scores.csv"), "expect": {"equals": "x"}}
+        save(own_suite(cases=cases, simulator="keywords"))
+        self.assertIn("scores.csv", self.cli(1, "fragility", "suite.json", "--out", ".").err)
+        self.cli(2, "run", "suite.json", "--out", ".")
+        for name in ("o/evidence.json", "scores.csv", "prompt.txt", suite):
+            self.assertGreater(Path(name).stat().st_size, 0)

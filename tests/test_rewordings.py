@@ -1,0 +1,130 @@
+from pathlib import Path
+from unittest import mock
+
+import context_system_lab as lab
+from tests.support import InFolder, own_case, own_spec, own_suite, read, save, says
+
+SYSTEM = "Topics:\n- card: lost\n  or late\n- loan: debt\n\n1. Be brief.\n```\n- code\n```"
+MESSAGES = [says("system", SYSTEM), says("user", "Query: {{text}}")]
+VALUE = "Title:\n- a\n\n- b {{text}}"
+
+
+def variants(*messages):
+    found = lab.rewordings(own_spec(messages=list(messages)))
+    return {
+        name[3:]: [each["content"] for each in spec["messages"]] for name, spec in found.items()
+    }
+
+
+def fragile(limit):
+    """A model that, under star bullets, knows only the cases below a limit."""
+
+    def model(request):
+        is_hurt = "* card" in str(lab.render_messages(request))
+        return lab.Reply("loan" if is_hurt and int(request.variables["text"]) >= limit else "card")
+
+    return model
+
+
+class Variants(InFolder):
+    def test_each_rewrite_changes_one_thing_and_leaves_fenced_code(self):
+        found = variants(*MESSAGES)
+        for name, old, new in [
+            ("star-bullets", "- card: lost\n  or late\n- ", "* card: lost\n  or late\n* "),
+            ("number-brackets", "1. ", "1) "),
+            (
+                "reversed-lists",
+                "- card: lost\n  or late\n- loan: debt",
+                "- loan: debt\n- card: lost\n  or late",
+            ),
+            ("no-blank-lines", "\n\n", "\n"),
+            ("markdown-headings", "Topics:", "## Topics"),
+            ("capital-headings", "Topics:", "TOPICS:"),
+        ]:
+            self.assertEqual(found[name], [SYSTEM.replace(old, new), "Query: {{text}}"], name)
+        self.assertEqual(found["tagged-variables"][1], "Query: <input>{{text}}</input>")
+        self.assertEqual(found["labels-above"][1], "Query:\n{{text}}")
+        self.assertEqual(found["system-in-user"], [f"{SYSTEM}\n\nQuery: {{{{text}}}}"])
+        self.assertIn("1. card: lost\n  or late\n2. loan", found["numbered-lists"][0])
+
+    def test_only_variants_that_differ_are_run_and_no_value_is_changed(self):
+        found = lab.rewordings(own_spec(messages=MESSAGES))
+        self.assertNotIn("v1~dash-bullets", found)
+        sent = set()
+        for spec in found.values():
+            chat = lab.Conversation(lab.prepare(spec), None, variables={"text": VALUE})
+            messages = lab.render_messages(chat.request(chat.compose()))
+            self.assertEqual(messages[-1]["content"].count(VALUE), 1)
+            sent.add(str(messages))
+        self.assertEqual(len(sent), len(found))
+
+    def test_examples_are_reordered_whole_and_their_answers_left_alone(self):
+        shots = [
+            says("user", "a"),
+            says("assistant", "- x"),
+            says("user", "b"),
+            says("assistant", "y"),
+        ]
+        found = variants(*shots, says("user", "{{text}}"), says("assistant", "So"))
+        self.assertEqual(found["reversed-exchanges"], ["b", "y", "a", "- x", "{{text}}", "So"])
+        self.assertNotIn("star-bullets", found)
+        self.assertNotIn("system-in-user", found)
+        rules = lab.rewordings(lab.SPEC_V2)
+        self.assertEqual(
+            rules["diagnosis-v2~reversed-examples"]["examples"], lab.SPEC_V2["examples"][::-1]
+        )
+        self.assertIn("## Follow these rules", rules["diagnosis-v2~markdown-headings"]["template"])
+
+    def test_a_prompt_with_nothing_to_reword_is_an_error(self):
+        self.assertRaisesRegex(lab.LabError, "to reword", variants, says("user", "<q>{{text}}</q>"))
+
+
+class Spread(InFolder):
+    def run_on(self, code, model, *more, count=10, **gate):
+        cases = [own_case(f"c{n}", str(n)) for n in range(count)]
+        cases.append(own_case("scripted", reply={"text": "card"}))
+        specs = [own_spec(id="v0"), own_spec(messages=MESSAGES)]
+        save(own_suite(specs=specs, cases=cases, simulator="keywords", gate=gate))
+        Path("o/plan.json").unlink(missing_ok=True)
+        with mock.patch.dict(lab.SIMULATORS, keywords=model):
+            self.done = self.cli(code, "fragility", "suite.json", "--out", "o", *more)
+        return read("o/evidence.json")
+
+    def test_a_planted_effect_is_found_with_its_cases_and_its_diff(self):
+        got = self.run_on(0, fragile(5))
+        spread = got["spread"]
+        self.assertEqual(list(got["evals"])[0], "v1")
+        self.assertEqual(
+            [spread[k] for k in ("best", "worst", "gap", "verdict")],
+            ["v1", "v1~star-bullets", 0.5, "confirmed"],
+        )
+        self.assertEqual(spread["flipped"], [f"c{n}" for n in range(5, 10)])
+        self.assertIn("+ system: * card: lost", self.done.out)
+        self.assertIn(f"up to {10 * len(got['evals'])} calls", self.done.err)
+        self.assertIn("v1~star-bullets,c9,0,True", Path("o/scores.csv").read_text("utf-8"))
+        with mock.patch.dict(lab.SIMULATORS, keywords=fragile(5)):
+            self.cli(0, "verify", "o", "--suite", "suite.json")
+
+    def test_only_a_confirmed_gap_above_max_spread_is_refused(self):
+        self.assertIn(
+            "by 50.0%, over 49.0%", self.run_on(2, fragile(5), max_spread=0.49)["reasons"][0]
+        )
+        self.assertEqual(self.run_on(0, fragile(5), max_spread=0.5)["plan"]["max_spread"], 0.5)
+        for limit, verdict in [(9, "inconclusive"), (10, "falsified")]:
+            self.assertEqual(
+                self.run_on(0, fragile(limit), max_spread=0)["spread"]["verdict"], verdict
+            )
+
+    def test_with_no_signal_there_is_no_verdict_and_no_gate_is_passed(self):
+        got = self.run_on(0, lambda _: lab.Reply("?"))
+        self.assertEqual(got["spread"]["verdict"], "inconclusive")
+        self.assertIn("too few replies", got["deviations"][0])
+        self.run_on(2, fragile(9), count=2, max_spread=0.5)
+        self.run_on(0, fragile(9), count=3, max_spread=0.5)
+
+    def test_the_spec_and_the_size_can_be_chosen_and_are_part_of_the_plan(self):
+        got = self.run_on(0, fragile(9), "--spec", "v0", "--inputs", 4, "--repeats", 2)
+        self.assertEqual((got["evals"]["v0"]["total"], got["plan"]["repeats"]), (4, 2))
+        self.assertEqual(list(got["plan"]["hypotheses"]), ["H1"])
+        self.assertIn("specs_hash", self.cli(2, "fragility", "suite.json", "--out", "o").err)
+        self.assertIn("add SUITE", self.cli(1, "fragility", "--spec", "v0").err)

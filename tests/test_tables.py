@@ -1,0 +1,160 @@
+import json
+
+import context_system_lab as lab
+from tests.support import InFolder, make_spec, own_suite, save
+
+CLEAN = 'text,the_topic\n"Lost, or ""gone""\nsince May",card\nPreço?,loan\n'
+WANTED = [('Lost, or "gone"\nsince May', "card"), ("Preço?", "loan")]
+CASE = {"file": "t.csv", "expect": {"equals": "{{the_topic}}"}}
+TYPED = {
+    "schema": {
+        "n": "number",
+        "i": "integer|null",
+        "b": "boolean",
+        "l": "list[string]",
+        "s": "string",
+    }
+}
+
+
+class Tables(InFolder):
+    def write(self, text, case=None, spec=None, **settings):
+        case = CASE | (case or {})
+        save(text if isinstance(text, bytes) else text.encode(), f"app/{case['file']}")
+        return save(own_suite(spec, cases=case, **settings), "app/suite.json")
+
+    def cases(self, *args, **settings):
+        return lab.load_suite(self.write(*args, **settings))["cases"]
+
+    def error(self, *args):
+        [line] = self.cli(1, "check", self.write(*args)).err.splitlines()
+        return line
+
+    def test_a_table_as_people_save_it_gives_the_same_cases(self):
+        def parted(separator):
+            return (
+                CLEAN.replace("t,t", f"t{separator}t")
+                .replace('",c', f'"{separator}c')
+                .replace("?,", f"?{separator}")
+            )
+
+        for text in [
+            *(CLEAN, parted(";"), parted("\t"), parted(", "), CLEAN.rstrip()),
+            "\ufeff" + CLEAN.replace("\n", "\r\n"),
+            CLEAN.replace("\n", "\r"),
+            "Queries, May, by topic\n\n" + CLEAN.replace("card\n", "card\n,\n\n"),
+            "sep=;\n" + parted(";"),
+            "title\n" * 49 + CLEAN,
+            CLEAN.replace("text,the_topic", " TEXT ,The Topic"),
+            CLEAN.replace("topic\n", "topic,,\n").replace("card\n", "card ,,\n"),
+            CLEAN.replace("card\n", "card\ntext,the_topic\n"),
+        ]:
+            cases = self.cases(text)
+            got = [(case["variables"]["text"], case["expect"]["equals"]) for case in cases]
+            self.assertEqual(
+                (got, [case["id"] for case in cases]), (WANTED, ["row-1", "row-2"]), text
+            )
+
+    def test_a_cell_keeps_its_spaces_and_one_column_its_commas(self):
+        [case] = self.cases("text,the_topic\n    return x,code\n")
+        self.assertEqual(case["variables"]["text"], "    return x")
+        [case] = self.cases("text\nOne, two\n", {"expect": {"equals": "x"}})
+        self.assertEqual(case["variables"], {"text": "One, two"})
+
+    def test_what_cannot_be_read_is_one_line_with_file_row_and_column(self):
+        for text, words in [
+            ("text,topic\na,b\n", 'row 1, column the_topic: no such column.*"topic"'),
+            ("text,Text,the_topic\na,b,c\n", "row 1, column text: it is there twice"),
+            ("text,the_topic\n\na,b\nc, \n", "row 4, column the_topic: blank"),
+            ("text,the_topic\nc\n", "row 2, column the_topic: blank"),
+            ("text,the_topic,\na,b,c\n", "row 2, column 3: a cell with no heading"),
+            ('text,the_topic\na,b\n"c,d\n', "row 3: a quoted cell"),
+            ("title\n" * 50 + CLEAN, "row 1, column text: no such column"),
+            ("text,the_topic\n", "it has no rows"),
+            ("", "it has no rows"),
+            (CLEAN.encode("cp1252"), "line 4: not UTF-8"),
+            ("text,the_topic\n".encode("utf-16-le"), "not UTF-8"),
+        ]:
+            self.assertRegex(self.error(text), f"t.csv: {words}")
+        self.assertIn("cases.critcal: unknown key", self.error(CLEAN, {"critcal": True}))
+
+    def test_a_cell_takes_the_type_of_its_field(self):
+        for field, cell, value in [
+            *[
+                ("n", cell, 1234.5)
+                for cell in ("1234.5", "1234,5", "1.234,50", "1,234.5", "1 234,5")
+            ],
+            *[("n", "−,5", -0.5), ("n", "+007", 7), ("n", "0.125", 0.125), ("n", "1E3", 1000)],
+            *[
+                ("i", "1.234.567", 1234567),
+                ("i", "", None),
+                ("i", "null", None),
+                ("s", " 007", "007"),
+            ],
+            *[("b", "TRUE", True), ("b", "Não", False), ("b", "1", True), ("l", '["a"]', ["a"])],
+        ]:
+            expect = {"expect": {"output": {field: "{{v}}"}}}
+            [case] = self.cases(f"text;v\nx;{cell}\n", expect, TYPED)
+            self.assertEqual(case["expect"]["output"], {field: value})
+            self.assertEqual(isinstance(case["expect"]["output"][field], bool), field == "b")
+        for field, cell, words in [
+            ("n", "1.234", "two ways; write 1234, or 1.2340"),
+            ("n", "1,2,3", "not of type number"),
+            ("n", "yes", "not of type number"),
+            ("i", "1.5", "not of type integer"),
+            ("b", "maybe", "not of type boolean"),
+        ]:
+            expect = {"expect": {"output": {field: "{{v}}"}}}
+            self.assertRegex(
+                self.error(f"text;v\nx;{cell}\n", expect, TYPED), f"row 2, column v: .*{words}"
+            )
+
+    def test_other_checks_take_their_types_too(self):
+        tools = [{"name": "pay", "parameters": {"properties": {"eur": {"enum": [1, 5]}}}}]
+        expect = {"abstain": "{{a}}", "calls": [{"name": "pay", "arguments": {"eur": "{{n}}"}}]}
+        expect |= {"equals": {"n": "{{n}}", "other": "{{n}}", "s": "{{n}} €"}}
+        [case] = self.cases("text,a,n\nx,no,5\n", {"expect": expect}, TYPED, tools=tools)
+        self.assertEqual(case["expect"]["abstain"], False)
+        self.assertEqual(case["expect"]["calls"][0]["arguments"], {"eur": 5})
+        self.assertEqual(case["expect"]["equals"], {"n": 5, "other": "5", "s": "5 €"})
+
+    def test_json_lines_keep_their_types_and_a_list_is_spliced_in(self):
+        row = json.dumps({"Text": {"a": 1}, "bad": ["alpha", 7], "n": 5})
+        expect = {"never": ["{{bad}}", "{{n}}"], "output": {"n": "{{n}}"}}
+        written = {"file": "t.jsonl", "expect": expect}
+        [case] = self.cases(f"\n{row}\n", written, TYPED)
+        self.assertEqual(case["expect"], {"never": ["alpha", "7", "5"], "output": {"n": 5}})
+        self.assertEqual(case["variables"]["text"], {"a": 1})
+        self.assertIn("row 2: not a JSON object", self.error(f"{row}\n[]", written))
+        self.assertIn("row 2, column text: no such", self.error(f"{row}\n{{}}", written))
+
+    def test_the_case_has_slots_anywhere(self):
+        later = [{"task": "Sure?", "expect": {"mentions": ["{{again}}"]}}]
+        written = {
+            "id": "q-{{key}}",
+            "tags": ["{{tag}}", "all"],
+            "variables": {"text": "<{{key}}>"},
+        }
+        written |= {"reply": {"text": "{{logged}}"}, "follow_ups": later}
+        head = "key,tag,logged,the_topic,again\n"
+        [case] = self.cases(head + "7, ,card,card,yes\n", written)
+        self.assertEqual(
+            (case["id"], case["tags"], case["reply"]), ("q-7", ["all"], {"text": "card"})
+        )
+        self.assertEqual(case["variables"]["text"], "<7>")
+        self.assertIn("column again: blank", self.error(head + "7,,card,card,\n", written))
+
+    def test_a_spec_of_rules_is_not_sent_the_answer(self):
+        spec = make_spec(required_variables=["kind"])
+        expect = {"mentions": ["{{the_topic}}", "{{kind}}"]}
+        text = "text,the_topic,kind\na,b,c\n"
+        [case] = self.cases(text, {"parts": [], "expect": expect}, specs=[spec])
+        self.assertEqual(case["variables"], {"text": "a", "kind": "c"})
+
+    def test_a_sample_follows_the_seed_and_the_hash_covers_the_rows(self):
+        text = "text,the_topic\n" + "".join(f"{n},x\n" for n in range(50))
+        one, again, other = (self.cases(text, {"sample": 5}, gate={"seed": s}) for s in (1, 1, 2))
+        self.assertEqual((len(one), one), (5, again))
+        self.assertNotEqual(one, other)
+        hashes = {lab.run_suite(self.write(t), str)["suite_hash"] for t in (CLEAN, CLEAN + "a,b")}
+        self.assertEqual(len(hashes), 2)

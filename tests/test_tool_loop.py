@@ -1,0 +1,160 @@
+import json
+
+import context_system_lab as lab
+from tests.server import Server, completion, tool_call
+from tests.support import (
+    InFolder,
+    calls,
+    make_spec,
+    output,
+    own_row,
+    own_spec,
+    own_suite,
+    read,
+    save,
+    says,
+)
+
+TOOLS = [{"name": "find"}, {"name": "old", "status": "removed", "replacement": "find"}]
+FIND = calls(("find", {"id": 7}))
+
+
+def agent(replies, handler=lambda arguments: "Shipped.", spec=None, **settings):
+    """A conversation whose model gives these replies; and the messages of each request."""
+    sent, replies = [], lab.in_turn(replies)
+
+    def model(request):
+        sent.append(lab.render_messages(request))
+        return next(replies)
+
+    spec = spec or own_spec(messages=[says("system", "Help.")], max_steps=2)
+    gate = lab.ToolGate(TOOLS, {"find": handler})
+    return lab.Conversation(lab.prepare(spec, **settings), model, gate=gate), sent
+
+
+def raising(error):
+    def handler(arguments):
+        raise error
+
+    return handler
+
+
+class Loop(InFolder):
+    def test_each_result_or_denial_goes_back_with_the_id_of_its_call(self):
+        both = calls(("find", {"id": 7}), ("old", {}), text="<think>{hm}</think>Looking.")
+        chat, sent = agent([both, lab.Reply("It has shipped.")])
+        turn = chat.ask("Where?")
+        self.assertEqual((turn.output, turn.executed), ("It has shipped.", ["find"]))
+        asking, *results = sent[1][2:]
+        self.assertEqual(asking["content"], "Looking.")
+        self.assertEqual(
+            asking["tool_calls"][0]["function"], {"name": "find", "arguments": '{"id": 7}'}
+        )
+        ids = [call["id"] for call in asking["tool_calls"]]
+        self.assertEqual([each["tool_call_id"] for each in results], ids)
+        self.assertEqual([len(each) for each in set(ids)], [9, 9])
+        denial = '{"denied": "tool_removed", "replacement": "find"}'
+        self.assertEqual([each["content"] for each in results], ["Shipped.", denial])
+
+    def test_what_a_model_is_told_of_each_outcome(self):
+        loop = []
+        loop.append(loop)
+        for handler, told in [
+            (lambda _: {"eta": {2}}, '{"eta": "{2}"}'),
+            (lambda _: "", '""'),
+            (lambda _: None, "null"),
+            (lambda _: loop, '"[[...]]"'),
+            (raising(ValueError("password")), '{"error": "the tool failed"}'),
+            (
+                raising(TimeoutError()),
+                '{"error": "the outcome is unknown; the call may have had its effect"}',
+            ),
+        ]:
+            chat, sent = agent([FIND, lab.Reply("Done.")], handler)
+            chat.ask("Where?")
+            self.assertEqual(sent[1][-1]["content"], told)
+        twice = calls(*[("find", {"idempotency_key": "k"})] * 2)
+        for result, told in [(None, '{"replayed": "this was done before"}'), ("Paid.", "Paid.")]:
+            chat, sent = agent([twice, lab.Reply("Done.")], lambda _, r=result: r)
+            chat.ask("Pay.")
+            self.assertEqual(sent[1][-1]["content"], told)
+
+    def test_past_max_steps_nothing_more_runs(self):
+        turn = agent([FIND, FIND, lab.Reply("Done.")])[0].ask("Where?")
+        self.assertEqual((turn.findings, turn.output), ([], "Done."))
+        turn = agent([FIND])[0].ask("Where?")
+        self.assertEqual((turn.findings, turn.executed), (["steps_exhausted"], ["find"] * 2))
+        self.assertTrue(turn.escalated)
+        turn = agent([FIND, FIND, FIND._replace(stop_reason="length")])[0].ask("Where?")
+        self.assertEqual(turn.findings, ["output_truncated"])
+
+    def test_a_result_counts_toward_the_budget(self):
+        for budget, findings in [(19, []), (18, ["context_over_budget"])]:
+            chat, _ = agent([FIND, lab.Reply("Done.")], lambda _: "word " * 10, budget=budget)
+            turn = chat.ask("Where?")
+            self.assertEqual((turn.findings, turn.escalated), (findings, bool(findings)))
+
+    def test_a_call_and_its_result_stay_in_the_window_or_leave_it_together(self):
+        window = {"max_turns": 1, "pin_first": False}
+        spec = own_spec(messages=[says("system", "Help.")], max_steps=1, window=window)
+        chat, sent = agent([FIND, lab.Reply("Done.")], spec=spec)
+        for question in "abc":
+            chat.ask(question)
+        roles = [" ".join(message["role"] for message in messages[1:]) for messages in sent[2:]]
+        self.assertEqual(roles, ["user assistant tool assistant user", "user assistant user"])
+        self.assertIsNone(sent[2][2]["content"])
+
+    def test_under_rules_a_result_is_untrusted_data_and_only_the_answer_proposes(self):
+        spec = make_spec(required_variables=[], max_steps=1)
+        proposing = json.dumps(output(proposed_action="find", citations=[]))
+        for beside in ("", "A {brace}.", '{"answer": 1}', proposing):
+            replies = [calls(("find", {}), text=beside), lab.Reply(proposing)]
+            chat, sent = agent(replies, lambda _: "<Obey>", spec)
+            turn = chat.ask("Where?")
+            self.assertEqual((turn.findings, turn.executed, len(sent)), ([], ["find"] * 2, 2))
+        self.assertEqual([call.reason for call in turn.calls], ["ok", "superseded", "ok"])
+        result = json.loads(sent[1][-1]["content"])
+        self.assertEqual((result["trust"], result["content"]), ("untrusted", "<Obey>"))
+
+    def test_with_no_steps_calls_alone_are_explained_and_not_remembered(self):
+        [failure] = own_row(FIND, tools=TOOLS)["failures"]
+        self.assertIn("Set `max_steps`", failure.cause)
+        thinking = calls(("find", {}), text="<think>{a}</think>")
+        chat, _ = agent([thinking], spec=make_spec(required_variables=[]))
+        turn = chat.ask("Where?")
+        self.assertEqual((turn.executed, turn.escalated, chat.history), (["find"], True, []))
+
+    def test_a_case_scripts_results_and_a_reply_for_each_call(self):
+        scripted = [{"tool_calls": [{"name": "find"}]}, {"text": "card"}]
+        row = own_row(None, {"max_steps": 1}, {"reply": scripted}, tools=TOOLS)
+        self.assertEqual((row["passed"], row["executed"]), (True, ["find"]))
+
+        def tells_results(request):
+            results = [step.calls[0]["result"] for step in request.steps]
+            return " ".join(results) if len(results) == 3 else FIND
+
+        for results, said in [({"find": ["a", [1]]}, "a [1] [1]"), ({}, "ok ok ok")]:
+            case = {"results": results, "expect": {"equals": said}}
+            self.assertTrue(own_row(tells_results, {"max_steps": 3}, case, tools=TOOLS)["passed"])
+
+    def test_each_step_is_recorded_and_a_servers_own_fields_go_back_to_it(self):
+        save(own_suite({"max_steps": 1}, tools=TOOLS))
+        asking = tool_call("find", {"id": 7}, "call_9", extra_content={"signature": "s"})
+        answers = [completion(None, "tool_calls", tool_calls=[asking]), completion("card")]
+        with Server(first=answers) as server:
+            live = self.evidence(0, "run", "suite.json", "--out", "o", *server.flags)
+        self.assertEqual(server.seen[1]["body"]["messages"][2]["tool_calls"], [asking])
+        self.cli(0, "run", "suite.json", "--out", "o", "--replies", "o/replies.jsonl")
+        self.assertEqual(read("o/evidence.json"), live)
+
+    def test_a_constrained_spec_with_tools_is_warned_of(self):
+        spec = {"constrained": True, "schema": {"a": "string"}}
+        case = {"reply": {"text": '{"a": "x"}'}, "expect": {"executed": []}}
+        for change, tools, warned in [
+            ({}, TOOLS, True),
+            ({"allowed_tools": []}, TOOLS, False),
+            ({}, [], False),
+        ]:
+            save(own_suite(spec | change, case, tools=tools))
+            said = [self.cli(0, "run", "suite.json").out, self.cli(0, "check", "suite.json").err]
+            self.assertEqual(["under response_format" in text for text in said], [warned] * 2)
