@@ -1,13 +1,16 @@
 import contextlib
 import io
-import json
 import re
 from pathlib import Path
+from unittest import mock
 
 import context_system_lab as lab
-from tests.support import ROOT, InFolder, read, save
+from tests.server import Server, completion, last_said, tool_call
+from tests.support import ROOT, InFolder, save
 
 README = (ROOT / "README.md").read_text("utf-8")
+BLOCKS = re.findall(r"(?ms)(?:`([\w.]+)`:\n\n)?^```(\w+)\n(.*?)^```", README)
+EXERCISE, AGENT = (block for _, kind, block in BLOCKS if kind == "python")
 
 
 class Readme(InFolder):
@@ -17,34 +20,47 @@ class Readme(InFolder):
             self.assertEqual(command.split()[:2], ["python", "context_system_lab.py"])
             self.cli(2 if "exit 2" in comment else 0, *command.split()[2:])
 
-    def paste_into_the_suite(self, block):
-        suite, pasted = read("diagnosis.json"), json.loads(block)
-        suite["cases" if "expect" in pasted else "specs"].append(pasted)
-        save(suite, "diagnosis.json")
-
-    def follow_python(self, block):
-        """Run it. A comment after an expression at the margin is that expression's value."""
-        checked = re.sub(r"(?m)^(?!def )(\S.*?)  # (.+)$", r"same((\1), \2)", block)
-        with contextlib.redirect_stdout(io.StringIO()):
-            exec(checked, self.names)
-
     def test_a_new_user_can_follow_it_from_top_to_bottom(self):
-        self.names = {"same": self.assertEqual}
-        steps = {"sh": self.follow_commands, "json": self.paste_into_the_suite}
-        steps["python"] = self.follow_python
-        for kind, block in re.findall(r"(?ms)^```(sh|json|python)\n(.*?)^```", README):
-            steps[kind](block)
-        decisions = [entry["decision"] for entry in lab.read_ledger(Path("diagnosis.ledger.jsonl"))]
-        self.assertEqual(decisions, ["promote", "promote", "refuse", "rollback"])
-        self.assertIn("turn", self.names)
+        for name, kind, block in BLOCKS:
+            if name:
+                save(block.encode(), name)
+            elif kind == "sh":
+                self.follow_commands(block)
+        decisions = [entry["decision"] for entry in lab.read_ledger(Path("bank.ledger.jsonl"))]
+        self.assertEqual(decisions, ["promote", "refuse"])
+        self.assertIn(f"one of {len(Path('starter.json').read_bytes().splitlines())} lines", README)
 
-    def test_it_lists_every_finding_code(self):
-        codes = [*lab.SPEC_GUARDS, *lab.CONTEXT_GUARDS, *lab.REPLY_GUARDS, *lab.TOOL_GUARDS]
-        for code in codes + [code for code, _ in lab.RUBRIC.values()]:
+    def test_the_start_on_an_exercise_gives_the_line_shown(self):
+        names = dict(vars(lab))
+        exec(EXERCISE, names)
+        with mock.patch.object(lab, "EXERCISE_1", names["EXERCISE_1"]):
+            printed = " ".join(self.cli(0, "prove").out.split())
+        shown = re.search(r"(?m)^    (1\. dates.*) \.\.\.$", README)[1]
+        self.assertIn(" ".join(shown.split()), printed)
+
+    def test_the_agent_calls_its_tool_and_answers_from_the_result(self):
+        asking = completion(
+            None, "tool_calls", tool_calls=[tool_call("find_order", {"id": "1842"})]
+        )
+        printed = io.StringIO()
+        with (
+            Server(lambda body: completion(f"I found {last_said(body)}"), [asking]) as server,
+            mock.patch.dict("os.environ", no_proxy="127.0.0.1"),
+            contextlib.redirect_stdout(printed),
+        ):
+            exec(AGENT.replace("http://127.0.0.1:8080/v1", server.url), {})
+        self.assertEqual(printed.getvalue(), 'I found {"id": "1842", "status": "shipped"}\n')
+        self.assertEqual(server.seen[1]["body"]["messages"][-1]["tool_call_id"], "call_1")
+        self.assertEqual(len(Path("tools.jsonl").read_bytes().splitlines()), 2)
+
+    def test_it_lists_every_finding_code_and_each_has_its_cause_and_fix(self):
+        guards = {**lab.SPEC_GUARDS, **lab.CONTEXT_GUARDS, **lab.REPLY_GUARDS, **lab.TOOL_GUARDS}
+        for code, guard in [*guards.items(), *(check[:2] for check in lab.RUBRIC.values())]:
             self.assertTrue(re.search(f"`{code}(`|:<)", README), code)
-            self.assertRegex(lab.explain(f"turn:2:{code}"), r"\. .+\.$")
+            self.assertRegex(guard.__doc__, r"\. .+\.$")
 
-    def test_it_lists_every_key_of_a_suite(self):
+    def test_it_lists_every_key_of_a_suite_and_every_command(self):
         tables = [lab.SUITE_FIELDS, lab.SPEC_FIELDS, lab.CASE_FIELDS, lab.PART_FIELDS]
-        for fields in [*tables, lab.EXPECT_FIELDS, lab.TOOL_FIELDS, lab.GATE_FIELDS]:
-            self.assertEqual([key for key in fields if f"`{key}`" not in README], [])
+        tables += [lab.EXPECT_FIELDS, lab.TOOL_FIELDS, lab.GATE_FIELDS, lab.REQUIREMENT_FIELDS]
+        for fields in [*tables, lab.ATTACK_FIELDS, lab.COMMAND_LINES]:
+            self.assertEqual([key for key in fields if not re.search(f"`{key}[` ]", README)], [])
