@@ -5971,8 +5971,10 @@ def set_lock(file: BinaryIO, on: bool) -> bool:
             import fcntl
 
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB if on else fcntl.LOCK_UN)
-    except (BlockingIOError, PermissionError):
-        return False
+    except OSError as error:  # Windows has no one error for a lock that is taken
+        if sys.platform == "win32" or isinstance(error, BlockingIOError):
+            return False
+        raise
     return True
 
 
