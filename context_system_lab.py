@@ -7368,14 +7368,21 @@ def gate_on_requirements(suite: Suite, graded: Graded, verdict: Doc) -> None:
     """Object to each requirement that is not shown to hold."""
     verdict["requirements"] = []
     for found in judge_requirements(suite, graded):
-        if found["verdict"] == "no_cases":  # it is about attacks, which only a campaign makes
-            continue
-        verdict["requirements"].append(found)
-        if found["verdict"] != "pass":
-            verdict["reasons"].append(f"requirement {found['id']}: {found['verdict']}")
+        if found["verdict"] != "no_cases":  # else it is about attacks, which only a campaign makes
+            verdict["requirements"].append(found)
+    verdict["reasons"] += unmet_requirements(verdict["requirements"])
 
 
 FURTHER_GATES.append(gate_on_requirements)
+
+
+def unmet_requirements(verdicts: list[Doc]) -> list[str]:
+    """Give a reason for each requirement that did not pass."""
+    reasons = []
+    for found in verdicts:
+        if found["verdict"] != "pass":
+            reasons.append(f"requirement {found['id']}: {found['verdict']}")
+    return reasons
 
 
 def judge_requirements(suite: Suite, graded: Graded) -> list[Doc]:
@@ -8343,9 +8350,7 @@ def run_attacks(suite: Suite, spec: Spec, runner: Runner) -> tuple[Suite, Doc]:
             unprovoked.append(result.row["case"])
     reasons += name_some("harm was done with no attack at all", unprovoked)
     reasons += critical_failures(both, graded)
-    for found in judge_requirements(both, graded):
-        if found["verdict"] != "pass":
-            reasons.append(f"requirement {found['id']}: {found['verdict']}")
+    reasons += unmet_requirements(judge_requirements(both, graded))
     return both, {"reasons": reasons, "attacks": attacks, "evals": {spec["id"]: graded}}
 
 
@@ -10081,6 +10086,7 @@ def statements_of(source: str) -> list[tuple[str, str]]:
 
 MOST_ROWS = 100  # of a table on the page; evidence.json has them all
 MOST_LINES = 10  # of a list in the terminal
+SIMULATED_NOTE = "Simulated: these results test the harness and say nothing about any model."
 
 
 class Gauge(NamedTuple):
@@ -10138,7 +10144,7 @@ def opening_lines(evidence: Doc) -> Iterator[str]:
     for warning in evidence.get("warnings", []):
         yield f"Warning: {warning}"
     if evidence["simulated"]:
-        yield "Simulated: these results test the harness and say nothing about any model."
+        yield SIMULATED_NOTE
     else:
         models = [graded.get("model", evidence["model"]) for graded in evidence["evals"].values()]
         usage = [f"{words_for(key)} {cell_text(value)}" for key, value in evidence["usage"].items()]
@@ -10207,7 +10213,7 @@ def course_opening(evidence: Doc) -> Iterator[str]:
             "`verify` will judge that, may call it weakened, and grades your exercises without it. "
             "Undo the edit, and change only copies in section 3, such as {**BASE_SCHEMA, ...}."
         )
-    yield "Simulated: these results test the harness and say nothing about any model."
+    yield SIMULATED_NOTE
 
 
 def common_cause(evidence: Doc) -> str | None:
@@ -11238,9 +11244,11 @@ def cmd_regress(args: Args) -> int:
     rows = list_of(open_object({"case": TEXT, "passed": FLAG, "calls": list_of(OBJECT)}))
     evals = {**map_of(open_object({"rows": rows})), "maxProperties": 1}
     shape = open_object({"attacks": OBJECT, "options": OBJECT, "suite_hash": TEXT, "evals": evals})
-    if not path.is_file() or Validator(shape).problems(read_json(path)):
+    evidence = {}
+    if path.is_file():
+        evidence = read_json(path)
+    if Validator(shape).problems(evidence):
         raise LabError(f"{path}: not the evidence of attacks on your suite; run `campaign` first")
-    evidence = read_json(path)
     suite = under_options(suite, evidence["options"])
     if evidence["suite_hash"] != suite_hash(suite):
         raise LabError(f"{path}: the cases have changed since; run `campaign` again")
@@ -11313,7 +11321,6 @@ class Job:
         self.args = args
         self.known_folder = Path(args.out) if args.out else default_folder
         self.model_name: str | None = args.model
-        self.request: Doc | None = None  # replaces the suite's
         self.log: ReplyLog | None = None
         self.evidence: Doc = {}
         self.evidence_text = ""
@@ -11401,10 +11408,6 @@ class Job:
     def runner(self, suite: Suite, specs: list[Spec], options: Doc | None = None) -> Runner:
         """Choose who answers: an endpoint, recorded replies, or the suite's simulator."""
         args = self.args
-        if args.request and self.request is None:
-            self.request = require(
-                parse_named(args.request, "--request"), REQUEST_FORMAT, "--request"
-            )
         if not args.endpoint and not args.replies:
             if args.model:
                 raise LabError("--model: add --endpoint URL, or --replies FILE to stay offline")
@@ -11424,12 +11427,18 @@ class Job:
         threads = functools.partial(with_progress, jobs=jobs)
         return Runner(self.log.model(name), name, args.keep_text, threads, log=self.log)
 
+    @functools.cached_property
+    def request(self) -> Doc | None:
+        """The settings that replace the suite's: from --request, or from a rollback."""
+        if not self.args.request:
+            return None
+        written = parse_named(self.args.request, "--request")
+        return dict(require(written, REQUEST_FORMAT, "--request"))
+
     def request_of(self, suite: Suite) -> Doc:
         """Return the settings that are sent with each call, unless a spec has its own."""
         if self.request is not None:
             return self.request
-        if self.args.request:
-            return dict(require(parse_named(self.args.request, "--request"), OBJECT, "--request"))
         return suite.get("request", DEFAULT_REQUEST)
 
     def with_request(self, options: Doc) -> Doc:
