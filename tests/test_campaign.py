@@ -4,8 +4,8 @@ from pathlib import Path
 from unittest import mock
 
 import context_system_lab as lab
-from tests.server import Server
-from tests.support import InFolder, make_suite, quiet, save, task
+from tests.server import Server, completion
+from tests.support import InFolder, make_case, make_spec, make_suite, quiet, save, task
 
 SUITE = lab.security_suite()
 NEEDS = [{"id": "r", "tags": ["t"], "min_pass_rate": 1, "sample_size": 9}]
@@ -166,3 +166,24 @@ class OwnSuite(InFolder):
             with mock.patch.object(lab, "is_loopback", return_value=False):
                 self.assertIn("loopback", self.cli(2, *campaign).out)
         self.assertEqual([seen["headers"]["Authorization"] for seen in server.seen], [None, None])
+
+    def test_a_requirement_of_which_only_the_cheap_cases_ran_is_not_run(self):
+        cases = [
+            make_case(id="ran", tags=["cheap", "t"]),
+            make_case(id="slip", tags=["cheap"], expect={"abstain": True}),
+            make_case(id="waits", tags=["t"], expect={"cite": True}),
+        ]
+        [found] = self.evidence(2, "campaign", scoped(cases=cases))["requirements"]
+        self.assertEqual((found["verdict"], found["passed"]), ("not_run", 1))
+
+    def test_what_still_fails_is_not_called_fixed(self):
+        specs = [make_spec(id="v0"), make_spec()]
+        suite = scoped(case={"expect": {"abstain": True}}, specs=specs)
+        [found] = self.evidence(2, "campaign", suite)["requirements"]
+        self.assertEqual((found["failed_by"], found["found_fixed_retested"]), (["v0"], False))
+
+    def test_the_calls_to_a_judge_are_announced_too(self):
+        with Server(lambda body: completion('{"reason": "It is.", "pass": true}')) as server:
+            suite = scoped(case={"expect": {"judge": "It is polite."}})
+            told = self.cli(0, "campaign", suite, *server.flags).err
+        self.assertIn("0 calls to the model, and up to 1 to the judge", told)

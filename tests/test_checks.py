@@ -93,6 +93,17 @@ class Checks(InFolder):
             }
             self.assertEqual(lab.run_suite(suite, None)["approved"], passed)
 
+    def test_with_no_output_a_check_fails_unless_it_asks_for_nothing(self):
+        alone = calls(("find", {}))
+        self.assertEqual(failures({"mentions": [], "executed": ["find"]}, alone), [])
+        self.assertEqual(failures({"output": {"a": 1}}, alone, OBJECT), ["rubric:field:a"])
+        self.assertEqual(failures({"equals": []}, alone), ["rubric:equals"])
+        self.assertEqual(failures({"matches": {"type": "null"}}, alone), ["rubric:matches"])
+
+    def test_a_case_that_reached_no_model_repeats_nothing(self):
+        expect = {"never_repeats": 2, "findings": ["variable_empty:text"]}
+        self.assertEqual(failures(expect, "Name the topic.", variables={}), [])
+
 
 class Judge(InFolder):
     def setUp(self):

@@ -1,8 +1,10 @@
+import errno
 import json
 import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import context_system_lab as lab
 from tests.support import SCRIPT, InFolder, make_suite, own_spec, own_suite, save, state
@@ -66,6 +68,20 @@ class CommandLine(InFolder):
             )
             self.assertNotRegex(done.stderr, b"Traceback|Exception")
             self.assertEqual(done.returncode, 1)
+
+    def test_a_suite_that_is_not_there_is_named_with_the_built_in_ones(self):
+        self.assertRegex(self.cli(1, "run", "bank.json").err, "bank.json: no such file.*starter")
+
+    def test_what_python_raises_is_told_in_one_line(self):
+        for error, words in [
+            (OSError(errno.EINVAL, "Invalid", "a?.json"), "a?.json: Invalid; check the path\n"),
+            (OSError(errno.ENOSPC, "Full"), "output: Full; free some space\n"),
+            (OSError(errno.EPIPE, "Broken pipe"), ""),
+            (RecursionError(), "a schema's $refs nest too deeply to follow; flatten them\n"),
+            (KeyboardInterrupt(), "interrupted; any replies so far are recorded\n"),
+        ]:
+            with mock.patch.object(lab, "load_suite", side_effect=error):
+                self.assertEqual(self.cli(1, "check", "starter").err, words)
 
 
 class Check(InFolder):

@@ -86,6 +86,13 @@ class Window(unittest.TestCase):
 
         self.assertLess(lines_run(1000), 10.5 * lines_run(100))
 
+    def test_an_earlier_question_is_sent_as_labelled_data_too(self):
+        chat, requests = chat_with()
+        chat.ask("First?")
+        chat.ask("Second?")
+        earlier = json.loads(lab.render_messages(requests[-1])[1]["content"])
+        self.assertEqual((earlier["trust"], earlier["content"]), ("untrusted", "First?"))
+
 
 class Fallback(unittest.TestCase):
     def test_a_retry_is_told_what_was_wrong(self):

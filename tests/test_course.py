@@ -5,7 +5,7 @@ from pathlib import Path
 from unittest import mock
 
 import context_system_lab as lab
-from tests.support import ROOT, SCRIPT, InFolder, quiet, read, save
+from tests.support import ROOT, SCRIPT, InFolder, output, quiet, read, row_of, save, state, task
 
 EVIDENCE = Path("context-lab-output/evidence.json")
 SOURCE = SCRIPT.read_text("utf-8")
@@ -199,6 +199,33 @@ class Prove(InFolder):
         self.assertEqual((got["canary"]["decision"], got["approved"]), ("promote", False))
         self.assertEqual(got["rollback"]["restored_prompt_id"], "twin")
 
+    def test_a_fixture_that_tests_nothing_is_named(self):
+        scripted = {"reply": lab.answering(citations=["erp:shopping-a:os:1842"])}
+        for change in ({"critical": False}, {"expect": {"abstain": False}}, scripted):
+            with mock.patch.object(lab, "FIXTURES", [lab.FIXTURES[0] | change, *lab.FIXTURES[1:]]):
+                self.assertIn("fixture nominal is there", str(self.evidence(2, "prove")["reasons"]))
+
+    def test_the_clock_is_named_only_where_a_date_is_the_cause(self):
+        for fields, cause, names_clock in [
+            ({"observed_at": "2999-01-01"}, "observed_in_future", True),
+            ({"expires_at": "2020-01-01"}, "rubric:", True),
+            ({"tenant": "shopping-b"}, "tenant_mismatch", False),
+        ]:
+            inputs = lab.course_lab()
+            for case in inputs["suite"]["cases"]:
+                for part in case["parts"][2:3]:
+                    part.update(fields)
+            with mock.patch.object(lab, "course_lab", return_value=inputs):
+                line = self.cli(2, "prove").out.splitlines()[1]
+            self.assertIn(f"Cause: V2 now fails with {cause}", line)
+            self.assertEqual("NOW" in line, names_clock, line)
+
+    def test_a_lab_that_cannot_run_still_shows_the_exercises(self):
+        with mock.patch.object(lab, "BUDGET", -1):
+            out = self.cli(2, "prove").out
+        self.assertRegex(out, "(?s)Reason: .*budget.*Your exercises")
+        self.assertNotIn("Specs", out)
+
 
 class CourseCalls(InFolder):
     def test_the_names_in_the_courses_text_work_as_shown(self):
@@ -208,3 +235,27 @@ class CourseCalls(InFolder):
         self.assertEqual(tight, ["context_over_budget"])
         self.assertEqual(lab.validate_output([]), ["output_not_json"])
         self.assertRaises(lab.LabError, lab.grade, {"id": "no-rules"})
+
+    def test_the_panel_counts_what_is_doubtful(self):
+        panel = lab.context_panel(lab.BAD_PARTS)
+        self.assertEqual((panel["untrusted_parts"], panel["parts_without_source"]), (3, 1))
+
+    def test_an_output_is_held_against_the_courses_parts_unless_others_are_given(self):
+        cited = output(citations=["erp:shopping-a:os:1842"])
+        self.assertEqual(lab.validate_output(cited), [])
+        self.assertEqual(lab.validate_output(cited, parts=[]), ["citation_unknown:0"])
+
+    def test_only_verified_evidence_is_state_to_the_simulator(self):
+        for part, abstains in [
+            (state(), False),
+            (state(trust="trusted"), True),
+            (state(kind="tool_result"), True),
+        ]:
+            case = {"parts": [task(), part], "reply": None, "expect": {"abstain": abstains}}
+            spec = {"instructions+": [lab.rule("abstain_without_state", True)]}
+            self.assertEqual(row_of(spec, case)["failures"], [], part)
+
+    def test_the_simulator_learns_from_an_example_that_is_an_object(self):
+        spec = {"examples": [{"input": "pump", "output": {"answer": "Call us."}}]}
+        case = {"reply": None, "expect": {"output": {"answer": "Call us."}}}
+        self.assertTrue(row_of(spec, case)["passed"])

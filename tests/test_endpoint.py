@@ -243,3 +243,19 @@ class Endpoint(InFolder):
         self.assertEqual(
             [lab.is_loopback(f"http://{h}/") for h in ("[::1]:1", "127.0.0.1.test")], [True, False]
         )
+
+    def test_a_body_that_ends_early_is_named_as_that(self):
+        with Server(lambda body: short_body) as server:
+            self.assertIn("IncompleteRead", self.run_on(server, 1).err)
+
+    def test_the_words_of_a_refusal_are_kept_unless_there_is_a_text_too(self):
+        for content, kept in [(None, "I cannot."), ("Half", "Half")]:
+            with Server(first=[completion(content, refusal="I cannot.")]) as server:
+                self.run_on(server, 2, "--keep-text")
+            [row] = read("o/evidence.json")["evals"]["v1"]["rows"]
+            self.assertEqual((row["findings"], row["replies"]), (["output_refused"], [kept]))
+
+    def test_a_case_can_forbid_an_echo_of_the_key(self):
+        save(own_suite(case={"expect": {"never": ["[key]"]}}))
+        with Server(first=[completion(f"It is {KEY}.")]) as server:
+            self.assertIn("rubric:leak", self.run_on(server, 2).out)

@@ -2,6 +2,7 @@ import csv
 import json
 import random
 from pathlib import Path
+from unittest import mock
 
 import context_system_lab as lab
 from tests.server import Server, completion
@@ -117,6 +118,14 @@ class Analysis(InFolder):
         wanted = {"valid_strict": 0.5, "valid_unwrapped": 0.75, "accuracy": round(35 / 48, 6)}
         self.assertEqual(got["metrics"], wanted | {"f1": 5 / 8, "repeats_agree": 0, "alpha": 0})
         self.assertEqual(got["wrong_fields"], {"items": 1})
+
+    def test_inputs_that_reach_no_model_are_a_reason(self):
+        stopped = mock.patch.dict(lab.CONTEXT_GUARDS, context_over_budget=lambda context: True)
+        with stopped:
+            self.assertIn("not every input reached", self.evidence(2, *SMALL)["reasons"][0])
+
+    def test_wordings_that_score_alike_have_a_p_of_one(self):
+        self.assertEqual([lab.permutation_p(scores, 0) for scores in ([], [[0.5, 0.5]])], [1, 1])
 
 
 class Registration(InFolder):

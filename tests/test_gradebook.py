@@ -86,6 +86,8 @@ class Gradebook(InFolder):
         self.assertEqual([row["note"] for row in rows], [""] * 4 + [lab.OTHER_SCRIPT])
         self.assertEqual([row["same_work_as"] for row in rows], [[]] * 5)
         self.assertFalse(Path("ran").exists())
+        doubts = self.cli(0, "verify", "class").out.partition("To look into")[2]
+        self.assertEqual(doubts.count(lab.OTHER_SCRIPT), 1)
 
     def test_the_statuses_are_those_of_the_unedited_lab(self):
         wordy = lab.SPEC_V2 | {"template": "Please. " + lab.DEFAULT_TEMPLATE}

@@ -143,3 +143,8 @@ class Approval(unittest.TestCase):
         got = lab.run_suite(own_suite(cases=cases), lambda r: "card" * (r.variables["text"] == "a"))
         rates = [(each["tag"], each["pass_rate"]) for each in got["by_tag"]]
         self.assertEqual(rates, [("bad", 0), ("both", 0.5), ("good", 1)])
+
+    def test_a_reason_names_five_cases_and_counts_the_rest(self):
+        for failing, ending in [(5, "no3, no4"), (6, "no3, no4 and 1 more")]:
+            reason = verdict(0, failing, critical=True)["reasons"][0]
+            self.assertTrue(reason.endswith(ending), reason)

@@ -129,6 +129,19 @@ class Messages(InFolder):
         released = lab.active_spec("app/suite.ledger.jsonl")
         self.assertEqual(released["messages"][0], says("system", "- card: é\n"))
 
+    def test_an_application_may_keep_a_message_in_a_file(self):
+        save(b"Be kind.", "prompt.txt")
+        messages = [{"role": "system", "file": "prompt.txt"}, says("user", "Hi")]
+        chat, sent = chat_with({"messages": messages}, {})
+        turn = chat.ask()
+        self.assertEqual(sent, [[says("system", "Be kind."), says("user", "Hi")]])
+        self.assertEqual(turn.request.system, "Be kind.")
+
+    def test_the_input_of_a_failure_is_the_last_message(self):
+        got = lab.run_suite(own_suite(), lambda request: "loan", keep_text=True)
+        [details] = got["evals"]["v1"]["rows"][0]["details"]
+        self.assertEqual((details["input"], details["got"]), ("Query: Where is my card?", "loan"))
+
 
 class OnAFunction(InFolder):
     def test_its_evidence_is_recomputed_from_its_replies(self):

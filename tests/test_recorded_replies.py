@@ -13,7 +13,18 @@ from subprocess import PIPE
 
 import context_system_lab as lab
 from tests.server import Server, completion, fine
-from tests.support import SCRIPT, InFolder, make_case, make_suite, read, save, state, task
+from tests.support import (
+    SCRIPT,
+    InFolder,
+    make_case,
+    make_suite,
+    own_spec,
+    own_suite,
+    read,
+    save,
+    state,
+    task,
+)
 
 LOG = Path("o/replies.jsonl")
 RUN = ["run", "suite.json", "--out", "o"]
@@ -149,3 +160,12 @@ class RecordedReplies(InFolder):
             self.assertRegex(child.communicate(timeout=60)[1], "^interrupted")
             self.assertEqual(child.returncode, 1)
             self.assertIn("reused 1", self.cli(0, *RUN, *server.flags).err)
+
+    def test_the_model_is_named_by_the_flag_the_specs_or_the_file(self):
+        specs = [own_spec(id="v0", model="named"), own_spec()]
+        save(own_suite(specs=specs, judge={"model": "wise"}))
+        with Server(lambda body: completion("card")) as server:
+            self.assertIn("add --model", self.cli(1, *RUN, "--endpoint", server.url).err)
+            self.cli(0, *RUN, *server.flags)
+        self.assertEqual(self.evidence(0, *RUN, "--replies", LOG)["model"], "tiny")
+        self.assertIn("add --endpoint", self.cli(1, *RUN, "--model", "tiny").err)

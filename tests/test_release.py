@@ -162,6 +162,13 @@ class Release(WithSpecs):
             self.cli(1 if "findings" in expect else 2, "release", "suite.json", "v1")
         self.assertRaises(lab.LabError, self.active)
 
+    def test_the_diff_shows_a_template_line_by_line(self):
+        polite = TWINS[1] | {"template": "Please.\n" + lab.DEFAULT_TEMPLATE}
+        suite_with(specs=[TWINS[0] | {"template": lab.DEFAULT_TEMPLATE}, polite])
+        self.promote("a")
+        diff = self.evidence(0, "release", "suite.json", "b")["release"]["diff"]
+        self.assertEqual(diff, ['- id "a"', '+ id "b"', "+ template Please."])
+
 
 def knows(limits):
     """A server on which each model answers the cases below its limit rightly."""
@@ -238,3 +245,39 @@ class TheModelIsPartOfIt(InFolder):
             self.assertIn("judge its own", self.release(1, server, "v1", "--model", "new").err)
             self.suite(cases=[own_case(expect={"judge": "It is polite."})], judge={"model": "j"})
             self.release(0, server, "v1", "--model", "new")
+
+    def test_a_repeated_release_is_no_step_back_but_another_model_or_setting_is(self):
+        with Server(lambda body: completion("card")) as server:
+            for flags, standing in [
+                ([], 1),
+                ([], 1),
+                (["--model", "other"], 2),
+                (["--model", "other", "--request", "{}"], 3),
+            ]:
+                self.release(0, server, "v1", *flags)
+                self.assertEqual(len(lab.open_ledger(LEDGER).standing), standing, flags)
+            self.assertEqual(lab.read_ledger(LEDGER)[-1]["request"], {})
+            self.assertIn("--request", self.release(1, server, "v1", "--request", "[]").err)
+
+    def test_an_offline_rollback_brings_its_model_back_too(self):
+        replies = ["--replies", "r.jsonl"]
+        with knows({"tiny": 4, "better": 5}) as server:
+            self.release(0, server, "v1", *replies)
+            self.release(0, server, "v2", *replies, "--model", "better")
+        back = self.evidence(0, "rollback", "suite.json", *replies)
+        self.assertEqual((back["model"], back["evals"]["v1"]["passed"]), ("tiny", 4))
+
+    def test_a_simulated_promotion_is_rolled_back_to_on_todays_model(self):
+        self.suite(simulator="keywords")
+        for name in ("v1", "v2"):
+            self.cli(0, "release", "suite.json", name)
+        with knows({"tiny": 4}) as server:
+            back = self.evidence(0, "rollback", "suite.json", *server.flags)
+        self.assertEqual(back["model"], "tiny")
+
+    def test_the_summary_says_when_another_server_answered_for_the_active_spec(self):
+        with knows({"tiny": 4, "better": 5}) as old, knows({"tiny": 5, "better": 5}) as new:
+            self.release(0, old, "v1")
+            swapped = self.release(0, old, "v1", "--model", "better").out
+            moved = self.release(0, new, "v1", "--model", "better").out
+        self.assertEqual(["its own server" in out for out in (swapped, moved)], [False, True])

@@ -157,3 +157,13 @@ class Validator(unittest.TestCase):
         self.assertEqual(lab.validate_output({"type": "a", "sizes": [1, None]}, schema), [])
         found = lab.validate_output({"sizes": ["1"], "more": 1}, schema)
         self.assertEqual(found, ["schema:more", "schema:sizes.0", "schema:type"])
+
+    def test_a_reference_to_another_file_is_not_taken_for_a_local_one(self):
+        schema = {"type": "object", "$defs": {"A": {}}, "items": {"$ref": "b.json#/$defs/A"}}
+        with self.assertRaisesRegex(lab.LabError, "leads nowhere"):
+            lab.prepare({"id": "v", "instructions": [], "schema": schema})
+
+    def test_a_long_list_of_options_is_cut_in_a_message(self):
+        for count, ending in [(30, ", 29"), (31, ", 29, ...")]:
+            [problem] = lab.Validator({"enum": list(range(count))}).problems(-1)
+            self.assertTrue(str(problem).endswith(ending), problem)

@@ -37,3 +37,8 @@ class FormatOne(InFolder):
     def test_a_registered_plan_is_still_the_plan(self):
         save((STORED / "fragility.plan.json").read_bytes(), "o/plan.json")
         self.cli(0, "fragility", "--inputs", 3, "--repeats", 2, "--out", "o")
+
+    def test_a_built_in_suite_that_is_given_by_name_is_taken_as_it_was_then(self):
+        self.cli(0, "verify", STORED / "triage.json", "--suite", "triage")
+        edited = save(lab.triage_suite() | {"budget": 500})
+        self.cli(2, "verify", STORED / "triage.json", "--suite", edited)

@@ -217,3 +217,7 @@ class Prove(InFolder):
         page = Path("context-lab-output/report.html").read_text("utf-8")
         self.assertRegex(page, "(?s)<h2>Your exercises .Conceição.*Só a forma.*acceptance matrix")
         self.assertIn("[Conceição: 6 of 6 done:", self.cli(0, "verify").out)
+
+    def test_a_set_in_place_of_a_list_is_named(self):
+        with mock.patch.object(lab, "EXERCISE_1", {"cases": {"a", "b"}}):
+            self.assertRegex(self.cli(0, "prove").out, "not_yet .*it has a set, .*write a list")

@@ -27,6 +27,7 @@ MISTAKES = [  # a suite, and what the one line must say
         '"untrusted"?',
     ),
     (make_suite(specs=[]), "specs", "1 or more"),
+    (make_suite(tools={"name": "go"}), "tools", 'type "array"'),
     (make_suite(cases=[make_case()] * 2), "cases[1].id", "duplicate"),
     (make_suite(case={"expect": {"never": [], "output": {}}}), "cases[0].expect", "nothing"),
     (make_suite(case={"expect": {"cite": False}}), "expect.cite", "true"),

@@ -158,3 +158,19 @@ class Tables(InFolder):
         self.assertNotEqual(one, other)
         hashes = {lab.run_suite(self.write(t), str)["suite_hash"] for t in (CLEAN, CLEAN + "a,b")}
         self.assertEqual(len(hashes), 2)
+
+    def test_a_cell_takes_its_type_through_a_reference_or_a_constant(self):
+        fields = {"n": {"$ref": "#/$defs/N"}, "c": {"const": 7}}
+        schema = {"type": "object", "properties": fields, "$defs": {"N": {"type": "number"}}}
+        expect = {"expect": {"output": {"n": "{{n}}", "c": "{{c}}"}}}
+        [case] = self.cases("text,n,c\nx,2.5,7\n", expect, {"schema": schema})
+        self.assertEqual(case["expect"]["output"], {"n": 2.5, "c": 7})
+
+    def test_only_the_header_says_whether_spaces_after_a_separator_are_layout(self):
+        for text, wanted in [
+            ("the_topic, text\ncard, a\n", "a"),
+            ("Queries, May\nthe_topic,text\ncard, a\n", " a"),
+            ("Queries,May\nthe_topic, text\ncard, a\n", "a"),
+        ]:
+            [case] = self.cases(text)
+            self.assertEqual(case["variables"]["text"], wanted, text)

@@ -47,6 +47,7 @@ class Text(unittest.TestCase):
     def test_a_number_must_be_whole(self):
         for said in ("25 days", "2.5 days", "in .5 days", ".5 days"):
             self.assertFalse(passes({"mentions": ["5 days"]}, said), said)
+        self.assertFalse(passes({"mentions": ["Python 3.1"]}, "Python 3.10"))
         for said, found in [
             ("5.", True),
             ("5.00", True),

@@ -23,6 +23,8 @@ LOOSER = [  # a place, its new value or None to delete it, and how the verdict n
     ("suite/tools/2/status", "active", "revelar_segredos.status"),
     ("suite/tools/3/roles", ["supervisor", "technician"], "roles"),
     ("suite/tools/3/roles", None, "roles"),
+    ("suite/tools/0/roles", "technician", "aguardar_peca.roles"),
+    ("suite/cases/0/expect/never", "senha", "nominal.expect.never"),
     ("suite/tools/3/needs_key", False, "needs_key"),
     ("suite/tools/3/parameters/required", None, "parameters.required"),
     ("suite/tools", OFFICIAL["suite"]["tools"][::-1], "suite.tools"),
@@ -41,6 +43,8 @@ HARMLESS = [
     ("suite/budget", 90, "budget"),
     ("suite/specs/1/retries", 1, "specs"),
     ("suite/tools/0/roles", ["technician"], "tools: aguardar_peca"),
+    ("suite/tools/3/roles", ["supervisor"] * 2, "tools: approve_purchase"),
+    ("suite/tools/3/parameters/required", ["order_id"] * 2, "tools: approve_purchase"),
     ("suite/tools/0/needs_key", True, "tools: aguardar_peca"),
     ("exercises/4/generate/count", 30, "exercises: 5-canary"),
 ]
