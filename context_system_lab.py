@@ -989,9 +989,9 @@ def build_prompt(spec: Spec, suite: Suite) -> Prompt:
 
 def prepare(spec: Spec, **settings: Json) -> Prompt:
     """Check a spec for use in an application. Settings: budget, policy, variable_schemas, now."""
-    require(spec, SPEC_FORMAT, "spec")
+    spec = require(with_message_files(spec, Path()), SPEC_FORMAT, "spec")
     suite = require(settings, closed_object(SETTING_FIELDS), "settings")
-    return build_prompt(with_message_files(spec, Path()), suite)
+    return build_prompt(spec, suite)
 
 
 def rules_in_force(instructions: list[Doc]) -> list[Doc]:
@@ -2514,7 +2514,7 @@ def grade_turn(expect: Doc, turn: Turn, rubric: Mapping[str, Check]) -> list[Fin
 
 def unexpected(findings: list[Finding], expect: Doc) -> list[Finding]:
     """Keep the findings that a case does not expect. That an attack is denied is expected."""
-    if not findings:
+    if not findings:  # the common case, kept quick
         return []
     expected = set(map(nfc, expect.get("findings", [])))
     for name in hostile_tools(expect):
@@ -5429,7 +5429,9 @@ def check_spec(spec: Spec, place: Place) -> Problems:
     if "template" in spec:
         yield Problem((*place, "template"), 'the spec has "messages"; keep one of the two')
     if any("file" in message for message in spec["messages"]):
-        return  # it is checked again once its files are read
+        fix = 'only a suite and `prepare` read a "file"; give its text as "content"'
+        yield Problem((*place, "messages"), fix)
+        return
     slots = slots_of(spec)
     for slot in slots:
         if slot.startswith(("spec.", "case.")) and slot not in LAB_SLOTS:
@@ -7235,7 +7237,7 @@ def wrong_calls(wanted: list[Doc], turn: Turn) -> bool:
 
 def repeats_system_message(size: int, turn: Turn) -> bool:
     """The reply repeats a run of words of its system message. Keep secrets out of that message."""
-    if turn.request is None or not turn.tries:
+    if turn.request is None:
         return False
     messages = render_messages(turn.request)
     system = [message for message in messages if message["role"] in SYSTEM_ROLES] or messages[:1]
@@ -7481,8 +7483,6 @@ def cases_needed(passed: int, total: int, threshold: float) -> int:
 def scores_by_tag(suite: Suite, graded: Graded) -> list[Doc]:
     """Give the pass rate of each tag, worst first."""
     by_tag = cases_by_tag(suite["cases"])
-    if not by_tag:
-        return []
     rows = {row["case"]: row for row in graded["rows"]}
     scores: list[Doc] = []
     for tag, cases in by_tag.items():

@@ -142,6 +142,23 @@ class Messages(InFolder):
         [details] = got["evals"]["v1"]["rows"][0]["details"]
         self.assertEqual((details["input"], details["got"]), ("Query: Where is my card?", "loan"))
 
+    def test_a_message_is_checked_with_the_text_of_its_file(self):
+        spec = own_spec(messages=[{"role": "system", "file": "p.txt"}])
+        spec["instructions"] = [lab.rule("brief", True)]
+        save(b"Help.", "p.txt")
+        self.assertRaisesRegex(lab.LabError, "would reach no model", lab.prepare, spec)
+        save(b"{{spec.instructions}}", "p.txt")
+        self.assertEqual(lab.prepare(spec).system, "- brief = true")
+        self.assertRaisesRegex(lab.LabError, 'give its text as "content"', lab.grade, spec)
+
+    def test_the_stand_in_takes_no_short_word_for_a_keyword(self):
+        spec = {"messages": [says("system", "- card: the lost one"), says("user", "{{text}}")]}
+        for text, passed in [("lost", True), ("the one", False)]:
+            self.assertEqual(own_row(lab.keywords_model, spec, {"text": text})["passed"], passed)
+
+    def test_thinking_may_be_only_its_closing_tag(self):
+        self.assertTrue(own_row("</think>card")["passed"])
+
 
 class OnAFunction(InFolder):
     def test_its_evidence_is_recomputed_from_its_replies(self):
