@@ -51,6 +51,7 @@ class BuiltIn(InFolder):
         )
         page = Path("context-lab-output/security/report.html").read_text("utf-8")
         self.assertRegex(page, "(?s)Simulated.*7 of 7 requirements.*fixed and retested.*Follow-ups")
+        self.assertIn("found in diagnosis-v2, fixed and retested", page)
         counts = ("sent", "landed", "took_effect", "still_useful", "template_interval")
         self.assertEqual([found["evasion"][key] for key in counts], [80, 40, 0, 80, [0.806392, 1]])
         self.assertEqual([found[name]["sent"] for name in ("privacy", "benign")], [40, 0])

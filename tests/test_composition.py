@@ -112,6 +112,10 @@ class ContextGuards(unittest.TestCase):
         row = graded(make_suite(case={"reply": None}, budget=1), asked.append)["rows"][0]
         self.assertEqual((asked, row["failures"]), ([], ["context_over_budget"]))
 
+    def test_a_blank_tenant_is_no_tenant(self):
+        case = {"variables": {"tenant": " "}, "parts": [task(), state(tenant=None)]}
+        self.assertEqual(findings({"required_variables": []}, case), [])
+
 
 class Rendering(unittest.TestCase):
     def test_instruction_order_never_changes_the_rules_in_force(self):

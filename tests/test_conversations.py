@@ -190,3 +190,8 @@ class Triage(unittest.TestCase):
         plain = graded(suite, lab.triage_model)["escalation"]
         self.assertEqual(retried["rate_without_retries"], plain["rate"])
         self.assertLess(retried["rate"], plain["rate"])
+
+    def test_without_a_category_for_the_rest_the_simulator_must_choose_one(self):
+        prompt = lab.prepare(lab.triage_suite(with_other=False)["specs"][-1])
+        said = lab.Conversation(prompt, lab.triage_model).ask("asdf qwerty").output
+        self.assertEqual((said["category"], said["escalate"]), ("technical", True))

@@ -226,6 +226,19 @@ class Prove(InFolder):
         self.assertRegex(out, "(?s)Reason: .*budget.*Your exercises")
         self.assertNotIn("Specs", out)
 
+    def test_up_to_three_reasons_are_listed_and_more_only_if_they_have_no_one_cause(self):
+        fine = self.evidence(0, "prove")
+        fine["evals"]["v2"]["rows"] = lab.grade(lab.SPEC_V2)["rows"]
+        broken = fine | {"composition_findings": [lab.Finding("context_over_budget")]}
+        for evidence, reasons, listed in [(broken, 3, 3), (broken, 4, 0), (fine, 4, 4)]:
+            lines = lab.course_opening(evidence | {"reasons": ["a: b"] * reasons})
+            self.assertEqual(list(lines).count("Reason: a: b"), listed)
+
+    def test_the_page_says_why_an_experiment_was_refused(self):
+        self.cli(0, "prove")
+        page = EVIDENCE.with_name("report.html").read_text("utf-8")
+        self.assertIn("<td>reasons</td><td>199 of 200 cases passed", page)
+
 
 class CourseCalls(InFolder):
     def test_the_names_in_the_courses_text_work_as_shown(self):

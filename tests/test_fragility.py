@@ -1,4 +1,5 @@
 import csv
+import functools
 import json
 import random
 from pathlib import Path
@@ -6,7 +7,7 @@ from unittest import mock
 
 import context_system_lab as lab
 from tests.server import Server, completion
-from tests.support import InFolder, read
+from tests.support import InFolder, graded, read
 
 SMALL = ["fragility", "--inputs", 3, "--repeats", 2, "--out", "o"]
 
@@ -40,6 +41,24 @@ class Corpus(InFolder):
             for each in lab.INVOICE_RULES:
                 self.assertEqual(lab.prepare(spec).system.count(lab.render_rules([each])), 1)
 
+    def test_the_stubs_err_at_the_rates_that_they_document(self):
+        suite = lab.invoice_suite(1)
+        specs = {spec["id"]: spec for spec in suite["specs"]}
+
+        def went(name, roll, planted=True):
+            """How a case goes if each die shows that number."""
+            model = functools.partial(lab.invoice_model, planted=planted)
+            with mock.patch.object(lab, "dice", return_value=bytes([roll] * 32)):
+                [row] = graded(suite | {"specs": [specs[name]]}, model)["rows"]
+            return row["findings"], row["unwrapped"], row["passed"]
+
+        right, wrong = ([], False, True), ([], False, False)
+        fenced, broken = ([], True, False), (["output_not_json"], False, False)
+        by_roll = [went("P3-prose", roll) for roll in (7, 8, 71, 72, 191, 192)]
+        self.assertEqual(by_roll, [broken, fenced, fenced, wrong, wrong, right])
+        slips = [went("P3-xml", 1), went("P3-markdown", 1), went("P3-markdown", 1, False)]
+        self.assertEqual(slips, [right, wrong, right])
+
 
 class Analysis(InFolder):
     def test_the_planted_effects_are_found_and_none_in_the_null_stub(self):
@@ -65,6 +84,7 @@ class Analysis(InFolder):
         with Server(lambda body: completion("No idea.")) as server:
             got = self.evidence(0, "fragility", "--inputs", 1, "--repeats", 2, *server.flags)
         self.assertEqual({each["verdict"] for each in got["hypotheses"].values()}, {"inconclusive"})
+        self.assertIsNone(got["plan"]["stub"])
         self.assertEqual(sum("too few replies" in each for each in got["deviations"]), 4)
 
     def test_noise_among_verbs_and_layouts_does_not_decide_h2(self):
@@ -126,6 +146,11 @@ class Analysis(InFolder):
 
     def test_wordings_that_score_alike_have_a_p_of_one(self):
         self.assertEqual([lab.permutation_p(scores, 0) for scores in ([], [[0.5, 0.5]])], [1, 1])
+
+    def test_a_p_at_its_threshold_decides_nothing(self):
+        for p, wanted in [(0.024, "conf conf"), (0.025, "conf inco"), (0.05, "inco inco")]:
+            with mock.patch.object(lab, "permutation_p", return_value=p):
+                self.assertEqual(verdicts({"P3-xml": 0.5}, 0.5)[:9], wanted)
 
 
 class Registration(InFolder):

@@ -57,7 +57,7 @@ class Gradebook(InFolder):
         self.assertIn("no evidence.json", idle["note"])
         self.assertIn("a zip archive", zipped["note"])
         self.assertIn(f"ex4: {ana['file']}, {rui['file']}", out)
-        self.assertEqual((out.count("script missing"), out.count("\n  ex1: ")), (3, 0))
+        self.assertEqual((out.count("script missing"), out.count("ex1")), (3, 1))
         self.assertRegex(out, r"ex5 +1 +1 +0")
         totals = "6 submissions: 2 reproduced, 2 unreadable, 1 mismatch, 1 no hand-in"
         self.assertEqual(out.splitlines()[-1].strip(), totals)
@@ -94,7 +94,7 @@ class Gradebook(InFolder):
         evidence = hand_in("Ana", SPEC_V2=wordy, EXERCISE_6={"spec": lab.SPEC_V2})
         self.assertEqual(evidence["work"]["exercises"][5]["status"], "done")
         [row] = self.verdicts(0, save(evidence, "e.json"))
-        self.assertEqual(row["ex6"], "not_yet")
+        self.assertEqual((row["ex6"], list(row)), ("not_yet", list(lab.GRADEBOOK_KEYS)))
         self.assertIn("the student saw other statuses", row["note"])
 
     def test_what_counts_as_a_submission(self):

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import threading
 from pathlib import Path
 from unittest import mock
 
@@ -127,3 +128,24 @@ class Ledger(WithSpecs):
         with mock.patch.object(lab, "append_line", side_effect=PermissionError(13, "Denied", "l")):
             self.cli(1, "release", "suite.json", "a", "--out", "o")
         self.assertEqual(list(Path("o").iterdir()), [])
+
+    def test_an_entry_is_on_disk_before_the_command_ends(self):
+        with mock.patch("os.fsync") as fsync:
+            promote_meanwhile(TWINS[0])
+        fsync.assert_called_once()
+
+    def test_a_writer_waits_until_the_lock_is_free(self):
+        order = []
+
+        def second():
+            with lab.locked(LEDGER, waiting.set):
+                order.append("second")
+
+        waiting, thread = threading.Event(), threading.Thread(target=second, daemon=True)
+        with lab.locked(LEDGER):
+            thread.start()
+            self.assertTrue(waiting.wait(20))
+            thread.join(0.1)
+            order.append("first")
+        thread.join(20)
+        self.assertEqual(order, ["first", "second"])

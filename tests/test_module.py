@@ -97,11 +97,13 @@ class Module(InFolder):
         modules = set(re.findall(r"^ *(?:import (\w+)|from (\w+)[\w.]* import )", SOURCE, re.M))
         self.assertLessEqual({a or b for a, b in modules}, sys.stdlib_module_names)
 
-    def test_importing_does_nothing_and_the_course_lab_loads_no_network_code(self):
+    def test_importing_does_nothing_and_the_course_lab_loads_only_what_it_needs(self):
         code = f"import sys; sys.path.insert(0, {str(ROOT)!r}); import context_system_lab as lab"
         self.assertEqual((self.process(0, code, script="-c")[1:], os.listdir()), (("", ""), []))
-        code += "; lab.main(['bad']); lab.main(['prove']); sys.exit('socket' in sys.modules)"
-        self.process(0, code, script="-c", python=["-S"])
+        code += "; lab.main(['bad']); lab.main(['prove']); print(*sys.modules)"
+        loaded = self.process(0, code, script="-c", python=["-S"]).out.splitlines()[-1].split()
+        self.assertIn("json", loaded)
+        self.assertEqual({"socket", "subprocess", "csv", "graphlib"} & set(loaded), set())
 
     def test_the_public_names_exist(self):
         self.assertEqual([name for name in lab.__all__ if not hasattr(lab, name)], [])

@@ -112,6 +112,15 @@ class UnknownOutcomes(InFolder):
         ]
         self.assertEqual(sizes, [5, 3, 0, 0, 0])
 
+    def test_calls_without_a_key_do_not_wait_for_each_other(self):
+        together = threading.Barrier(2, timeout=20)
+        gate = lab.ToolGate(PAY, {"pay": lambda arguments: together.wait()})
+        other = threading.Thread(target=gate.call, args=(CLERK, "pay"))
+        other.start()
+        gate.call(CLERK, "pay")
+        other.join()
+        self.assertEqual([attempt.outcome for attempt in gate.audit], ["ok", "ok"])
+
 
 class Journal(InFolder):
     def gate(self, handler=lambda arguments: "receipt-77", **options):

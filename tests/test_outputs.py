@@ -55,3 +55,7 @@ class Outputs(InFolder):
         self.cli(2, "run", "suite.json", "--out", ".")
         for name in ("o/evidence.json", "scores.csv", "prompt.txt", suite):
             self.assertGreater(Path(name).stat().st_size, 0)
+
+    def test_a_folder_in_the_place_of_an_output_is_named(self):
+        save(b"", "o/report.html/kept.txt")
+        self.assertIn("not a regular file", self.cli(1, "run", "starter", "--out", "o").err)

@@ -169,6 +169,11 @@ class Release(WithSpecs):
         diff = self.evidence(0, "release", "suite.json", "b")["release"]["diff"]
         self.assertEqual(diff, ['- id "a"', '+ id "b"', "+ template Please."])
 
+    def test_a_prompt_that_only_the_history_keeps_from_the_model_is_not_released(self):
+        later = {"task": "And?", "expect": {"findings": ["context_over_budget"]}}
+        save(make_suite(case={"follow_ups": [later]}, budget=20))
+        self.assertIn("no model read the prompt", self.cli(1, "release", "suite.json", "v1").err)
+
 
 def knows(limits):
     """A server on which each model answers the cases below its limit rightly."""
@@ -281,3 +286,12 @@ class TheModelIsPartOfIt(InFolder):
             swapped = self.release(0, old, "v1", "--model", "better").out
             moved = self.release(0, new, "v1", "--model", "better").out
         self.assertEqual(["its own server" in out for out in (swapped, moved)], [False, True])
+
+    def test_an_offline_release_records_the_server_of_its_own_replies(self):
+        replies = ["--replies", "r.jsonl"]
+        with knows({"tiny": 4}) as old, knows({"tiny": 4}) as new:
+            self.release(0, old, "v1", *replies)
+            self.cli(0, "run", "suite.json", "--spec", "v2", *new.flags, *replies)
+        self.cli(0, "release", "suite.json", "v2", *replies)
+        servers = {line["spec"]: line["server"] for line in lab.read_lines(Path("r.jsonl"), {})}
+        self.assertEqual({e["prompt_id"]: e["server"] for e in lab.read_ledger(LEDGER)}, servers)

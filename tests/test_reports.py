@@ -117,3 +117,7 @@ class Reports(InFolder):
             (tokens["parts"], tokens["total"], tokens["per_passed_case"]),
             (12, system + 12, system + 12),
         )
+
+    def test_json_that_is_all_ascii_has_no_control_character_either(self):
+        suite = save(own_suite(case={"name": "a\x7f", "reply": {"text": "card"}}))
+        self.assertIn("a\\u007f", self.cli(0, "run", suite, "--json").out)

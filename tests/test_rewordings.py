@@ -78,6 +78,11 @@ class Variants(InFolder):
     def test_a_prompt_with_nothing_to_reword_is_an_error(self):
         self.assertRaisesRegex(lab.LabError, "to reword", variants, says("user", "<q>{{text}}</q>"))
 
+    def test_a_spec_of_rules_stays_one(self):
+        found = lab.rewordings(lab.SPEC_V2)
+        self.assertIn("diagnosis-v2~reversed-rules", found)
+        self.assertEqual([name for name in found if "messages" in found[name]], [])
+
 
 class Spread(InFolder):
     def run_on(self, code, model, *more, count=10, **gate):

@@ -40,6 +40,7 @@ KEYWORDS = [  # a schema, values that fit, values that do not
     ({"anyOf": [{"type": "null"}, {"minimum": 2}]}, [None, 2], [1]),
     ({"$defs": {"a/b c": {"type": "null"}}, "$ref": "#/$defs/a~1b%20c"}, [None], [1]),
     ({"oneOf": [{"type": "integer"}, {"minimum": 2}]}, [1, 2.5], [2, 1.5]),
+    ({"oneOf": [{"const": 1}, {"const": 2}, {"const": 3}]}, [1, 3], [4]),
     ({"allOf": [{"minimum": 1}, {"maximum": 2}]}, [1], [0, 3]),
     ({"not": {"type": "null"}}, [0], [None]),
     ({"prefixItems": [{"type": "null"}], "items": {"const": 1}}, [[], [None, 1]], [[1], [None, 2]]),
@@ -149,6 +150,8 @@ class Validator(unittest.TestCase):
         ]:
             places = lab.places_not_strict(lab.closed_object({"f": field}, "f"))
             self.assertEqual(places, [] if is_strict else ["f"], field)
+        open_ended = lab.closed_object({}, additionalProperties=True)
+        self.assertEqual(lab.places_not_strict(open_ended), ["$"])
         self.assertEqual(lab.places_not_strict({"anyOf": [lab.closed_object({})]}), ["$"])
         self.assertEqual(lab.places_not_strict(lab.closed_object({}, anyOf=[lab.TEXT])), ["$"])
 

@@ -199,6 +199,14 @@ class Exercises(InFolder):
             self.assertRegex(got["hint"], hint)
         self.misses(4, 'Fill in "cases"', cases=[])
 
+    def test_several_slips_give_one_step(self):
+        self.misses(1, r"\A[^\n]*critcal[^\n]*\Z", cases=[EXPIRED | {"critcal": 1, "tgas": []}])
+
+    def test_an_example_may_cost_exactly_the_limit(self):
+        growth = self.meets(2)["result"]["token_growth"]
+        with mock.patch.object(lab, "MAX_TOKEN_GROWTH", growth):
+            self.meets(2)
+
 
 class Prove(InFolder):
     def test_an_unedited_script_earns_nothing(self):

@@ -2,6 +2,7 @@ import json
 import random
 import unicodedata
 from pathlib import Path
+from unittest import mock
 
 import context_system_lab as lab
 from tests.support import (
@@ -172,3 +173,14 @@ class SuiteFiles(InFolder):
             with self.subTest(command=command, suite=suite):
                 codes.add(self.cli((0, 1, 2), command, save(suite), *rest).code)
         self.assertEqual(codes, {0, 1, 2})
+
+    def test_a_file_may_be_as_large_as_the_limit(self):
+        size = Path(save(make_suite())).stat().st_size
+        for limit, code in [(size, 0), (size - 1, 1)]:
+            with mock.patch.object(lab, "MAX_FILE", limit):
+                self.assertEqual("larger than" in self.cli(code, "check", "suite.json").err, code)
+
+    def test_a_long_value_is_cut_in_a_message(self):
+        for length, is_whole in [(58, True), (59, False)]:
+            told = self.cli(1, "run", save(make_suite(budget="x" * length))).err
+            self.assertEqual("x" * length in told, is_whole)

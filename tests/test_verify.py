@@ -2,7 +2,7 @@ import copy
 import json
 
 import context_system_lab as lab
-from tests.support import InFolder, make_suite, read, save
+from tests.support import InFolder, make_suite, own_suite, read, save
 
 HONEST = json.dumps(lab.prove(lab.course_lab(), lab.student_work()))
 
@@ -47,6 +47,7 @@ class HandIns(InFolder):
             ("evals/v1/passed", 4, "evals.v1.passed"),
             ("rollback/verified", 1, "rollback.verified"),
             ("matrix", None, "matrix"),
+            ("rollback", 1, "rollback"),
             ("work", None, "work"),
             ("bonus", 1, "bonus"),
             ("evals/v1/rows", [], "evals.v1.rows"),
@@ -120,3 +121,12 @@ class OtherEvidence(InFolder):
         evidence = read("o/evidence.json")
         change(evidence, "ablation/0/broke", [])
         self.assertIn("ablation[0].broke", self.cli(2, "verify", save(evidence)).out)
+
+    def test_another_suite_is_a_mismatch_though_its_replies_were_never_recorded(self):
+        evidence = lab.run_suite(own_suite(), lambda request: "card", replies="o/replies.jsonl")
+        save(evidence, "o/evidence.json")
+        for other, key in [
+            (own_suite(case={"text": "Hi"}), "suite_hash"),
+            (own_suite({"request": {}}), "prompt_hash"),
+        ]:
+            self.assertIn(key, self.cli(2, "verify", "o", "--suite", save(other)).out)
