@@ -5412,10 +5412,12 @@ def check_output_schema(schema: Doc, place: Place) -> Problems:
 
 
 def check_message(message: Doc, place: Place) -> Problems:
-    """A message has its text, or names a file that has it."""
+    """A message has its text by now: where its file can be read, that comes before this check."""
     if ("content" in message) == ("file" in message):
         yield Problem(place, 'give it either "content" or "file"')
-    elif is_blank(message.get("content", "in a file")):
+    elif "file" in message:
+        yield Problem(place, 'only a suite and `prepare` read a "file"; give its text as "content"')
+    elif is_blank(message["content"]):
         yield Problem(place, "is empty, and servers refuse that; remove it")
 
 
@@ -5428,10 +5430,6 @@ def check_spec(spec: Spec, place: Place) -> Problems:
         return
     if "template" in spec:
         yield Problem((*place, "template"), 'the spec has "messages"; keep one of the two')
-    if any("file" in message for message in spec["messages"]):
-        fix = 'only a suite and `prepare` read a "file"; give its text as "content"'
-        yield Problem((*place, "messages"), fix)
-        return
     slots = slots_of(spec)
     for slot in slots:
         if slot.startswith(("spec.", "case.")) and slot not in LAB_SLOTS:
