@@ -176,9 +176,10 @@ class SuiteFiles(InFolder):
 
     def test_a_file_may_be_as_large_as_the_limit(self):
         size = Path(save(make_suite())).stat().st_size
-        for limit, code in [(size, 0), (size - 1, 1)]:
-            with mock.patch.object(lab, "MAX_FILE", limit):
-                self.assertEqual("larger than" in self.cli(code, "check", "suite.json").err, code)
+        with mock.patch.object(lab, "MAX_FILE", size):
+            self.assertNotIn("larger than", self.cli(0, "check", "suite.json").err)
+        with mock.patch.object(lab, "MAX_FILE", size - 1):
+            self.assertIn("larger than", self.cli(1, "check", "suite.json").err)
 
     def test_a_long_value_is_cut_in_a_message(self):
         for length, is_whole in [(58, True), (59, False)]:
