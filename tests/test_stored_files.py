@@ -42,3 +42,45 @@ class FormatOne(InFolder):
         self.cli(0, "verify", STORED / "triage.json", "--suite", "triage")
         edited = save(lab.triage_suite() | {"budget": 500})
         self.cli(2, "verify", STORED / "triage.json", "--suite", edited)
+
+
+class WithStoredFiles(InFolder):
+    """Each test has its own copy of what version 2.1.0 wrote. A mock server gave the replies."""
+
+    def setUp(self):
+        super().setUp()
+        for path in (STORED / "2.1.0").iterdir():
+            data = path.read_bytes()
+            if path.suffix == ".gz":
+                data = gzip.decompress(data)
+            save(data, path.name.removesuffix(".gz"))
+
+
+class VersionTwoOne(WithStoredFiles):
+    OFFLINE = ("--replies", "replies.jsonl")
+
+    def test_hand_ins_are_still_reproduced(self):
+        names = ["hand-in.json", "hand-in-lenient.json", "hand-in-spaced.json"]
+        self.assertEqual(self.verdicts(0, *names)[0]["done"], 6)
+
+    def test_evidence_of_a_users_suite_is_still_recomputed_alike(self):
+        names = ["release.json", "fragility.json", "campaign.json"]
+        rows = self.verdicts(2, *names, "--suite", "suite.json", *self.OFFLINE)
+        self.assertEqual([row["verdict"] for row in rows], ["reproduced"] * 2 + ["not approved"])
+
+    def test_the_ledger_goes_on(self):
+        self.cli(0, "release", "suite.json", "v2", *self.OFFLINE)
+        self.cli(0, "rollback", "suite.json", *self.OFFLINE)
+        self.assertEqual(lab.active_spec("suite.ledger.jsonl")["id"], "v1")
+
+    def test_a_registered_plan_is_still_the_plan(self):
+        self.cli(0, "fragility", "suite.json", "--out", ".", *self.OFFLINE)
+
+    def test_the_journal_still_holds_its_keys(self):
+        gate = lab.ToolGate([{"name": "pay", "needs_key": True}], {}, journal="journal.jsonl")
+        again = [
+            gate.call(lab.Caller("u"), "pay", {"eur": eur, "idempotency_key": key})
+            for key, eur in (("a", 1), ("b", 2))
+        ]
+        self.assertEqual([each.decision for each in again], ["replayed"] * 2)
+        self.assertEqual([each.outcome for each in again], ["ok", "timeout"])
