@@ -111,7 +111,7 @@ __all__ = [
 ]
 # fmt: on
 
-LAB_VERSION = "2.1.0"
+LAB_VERSION = "2.2.0"
 FORMAT = 1  # of suites, evidence, ledgers, recorded replies and journals
 
 
@@ -9431,6 +9431,14 @@ RUN_FORMAT = open_object(
     }
 )
 
+# The places in evidence that hold sentences. They are made from the facts (codes, counts, hashes
+# and decisions), so a later version may word them otherwise.
+SENTENCES = r"""( reasons | warnings | deviations | diffs | (canary|release)/(reasons|diff)
+    | work/exercises/\d+/(hint|result/canary/reasons) | matrix/\d+/claims | output_faults/\d+/fault
+    | (negatives|exercises)/\d+/(against|result/.*/(reasons|diff))
+    | (containment|hypotheses)/\w+/(text|reason) | spread/reason
+    | requirements/\d+/(deviations|evidence|follow_up) | (.*/calls|\w+_uses)/\d+/warning )/"""
+
 
 class Verdict(NamedTuple):
     """What `verify` says of one file."""
@@ -9483,7 +9491,8 @@ EARLIER_VERSIONS = {
             *("sent", "landed", "took_effect", "still_useful", "template_interval"),
         },
         harmless={"exercises/*": lambda was, now: now is not ABSENT},
-    )
+    ),
+    "2.1.0": Version(),
 }
 
 
@@ -9620,18 +9629,17 @@ def suite_behind(given: Doc, inputs: Inputs) -> Suite:
 
 
 def compared(given: Doc, computed: Doc, notes: list[str], hint: str) -> Verdict:
-    """Compare evidence with its recomputation."""
-    later_keys = version_of(given).later_keys
-
-    def may_lack(key: str) -> bool:
-        return key in later_keys or "format" not in given
-
-    for place in differences({**given, "lab_version": LAB_VERSION}, computed, may_lack):
-        if later_keys:
-            notes = [
-                *notes,
-                f"made by version {given['lab_version']}, whose result may be corrected",
-            ]
+    """Compare evidence with its recomputation: all of it, or only an earlier version's facts."""
+    made_by = as_text(given.get("lab_version"))
+    is_earlier = made_by in EARLIER_VERSIONS
+    may_lack = version_of(given).later_keys
+    for place, was, now in differences({**given, "lab_version": LAB_VERSION}, computed):
+        if was is ABSENT and (place[-1] in may_lack or "format" not in given):
+            continue
+        if is_earlier:
+            if re.match(SENTENCES, "/".join(map(str, place)) + "/", re.VERBOSE):
+                continue
+            notes = [*notes, f"made by version {made_by}, whose result may be corrected"]
         return Verdict("mismatch", "; ".join([f"{show_place(place)} differs", *notes, hint]))
     if not computed["approved"]:
         why = ["recomputed alike", *computed["reasons"][:3], *notes]
@@ -9640,20 +9648,17 @@ def compared(given: Doc, computed: Doc, notes: list[str], hint: str) -> Verdict:
 
 
 def differences(
-    given: Json, computed: Json, may_lack: Callable[[str], bool], place: Place = ()
-) -> Iterator[Place]:
-    """Yield where two values differ."""
+    given: Json, computed: Json, place: Place = ()
+) -> Iterator[tuple[Place, Json, Json]]:
+    """Yield where two values differ, with what each has there."""
     if isinstance(given, dict) and isinstance(computed, dict):
         for key in {**computed, **given}:
-            if key in given and key in computed:
-                yield from differences(given[key], computed[key], may_lack, (*place, key))
-            elif key in given or not may_lack(key):
-                yield (*place, key)
+            yield from differences(given.get(key, ABSENT), computed.get(key, ABSENT), (*place, key))
     elif isinstance(given, list) and isinstance(computed, list) and len(given) == len(computed):
         for index, (ours, theirs) in enumerate(zip(given, computed, strict=True)):
-            yield from differences(ours, theirs, may_lack, (*place, index))
+            yield from differences(ours, theirs, (*place, index))
     elif identity(given) != identity(computed):
-        yield place
+        yield place, given, computed
 
 
 # ==================================================================================================
@@ -11294,7 +11299,7 @@ def register_plan(path: Path, plan: Doc) -> bool:
     """Write a plan before its first call. Return False if the folder has another."""
     if not path.exists():
         write_files({path: json_text(plan)})
-    changed = list(map(show_place, differences(read_json(path), plan, lambda key: False)))
+    changed = [show_place(place) for place, _, _ in differences(read_json(path), plan)]
     if changed:
         tell(
             f"{path}: another plan is registered; changed: {first_few(changed)}; use another --out"

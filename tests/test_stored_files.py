@@ -7,6 +7,7 @@ import gzip
 
 import context_system_lab as lab
 from tests.support import ROOT, InFolder, read, save
+from tests.test_verify import change
 
 STORED = ROOT / "tests" / "stored"
 
@@ -84,3 +85,29 @@ class VersionTwoOne(WithStoredFiles):
         ]
         self.assertEqual([each.decision for each in again], ["replayed"] * 2)
         self.assertEqual([each.outcome for each in again], ["ok", "timeout"])
+
+    def test_its_sentences_may_differ_and_its_facts_may_not(self):
+        def edited(version, path, value):
+            evidence = read("hand-in.json") if version == "2.1.0" else self.evidence(0, "prove")
+            change(evidence, path, value)
+            return save(evidence, f"{version}-{path.replace('/', '-')}.json")
+
+        sentences = [
+            ("work/exercises/0/hint", "In other words."),
+            ("release/reasons", ["In other", "words."]),
+            ("matrix/0/claims", {"In other words.": True}),
+            ("exercises/4/result/trusting/reasons/0", "In other words."),
+        ]
+        facts = [
+            ("work/exercises/3/result/rows/0/calls/0/reason", "ok"),
+            ("matrix/0/verdict", "fail"),
+            ("release/decision", "promote"),
+            ("evals/v1/passed", 4),
+        ]
+        for version, edits, verdict in [
+            ("2.1.0", sentences, "reproduced"),
+            ("2.1.0", facts, "mismatch"),
+            (lab.LAB_VERSION, sentences, "mismatch"),
+        ]:
+            rows = self.verdicts((0, 2), *[edited(version, *edit) for edit in edits])
+            self.assertEqual([row["verdict"] for row in rows], [verdict] * 4)
