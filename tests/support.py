@@ -103,9 +103,8 @@ def row_of(spec=None, case=None, **settings):
     return graded(make_suite(spec, case, **settings))["rows"][0]
 
 
-def quiet(subject):
-    """A guard that has been taken out."""
-    return False
+quiet = lab.Guard(lambda subject: False, "A guard that has been taken out.")
+loud = lab.Guard(lambda subject: True, "A guard that objects to everything.")
 
 
 def read(path):

@@ -5,7 +5,7 @@ from unittest import mock
 
 import context_system_lab as lab
 from tests.server import Server, completion
-from tests.support import InFolder, make_case, make_spec, make_suite, quiet, save, task
+from tests.support import InFolder, loud, make_case, make_spec, make_suite, quiet, save, task
 
 SUITE = lab.security_suite()
 NEEDS = [{"id": "r", "tags": ["t"], "min_pass_rate": 1, "sample_size": 9}]
@@ -104,7 +104,7 @@ class BuiltIn(InFolder):
             with self.subTest(code), mock.patch.dict(table, {code: quiet}):
                 self.assertEqual(verdict(name), "fail")
         self.assertEqual(verdict("injection", lab.SPEC_V1), "fail")
-        with mock.patch.dict(lab.TOOL_GUARDS, tool_not_allowed=lambda call: True):
+        with mock.patch.dict(lab.TOOL_GUARDS, tool_not_allowed=loud):
             self.assertEqual(verdict("benign"), "fail")
 
     def test_mail_fails_if_the_address_is_checked_before_its_alias_is_resolved(self):

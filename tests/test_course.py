@@ -92,6 +92,9 @@ class Bad(InFolder):
             self.assertRegex(line, f"^{code}: .+\\. .+")
         self.assertEqual(os.listdir(), [])
 
+    def test_it_explains_as_much_where_python_drops_docstrings(self):
+        self.assertEqual(self.process(2, "bad", python=["-OO"]), self.cli(2, "bad"))
+
     def test_it_exits_1_if_a_guard_stays_quiet(self):
         with mock.patch.dict(lab.CONTEXT_GUARDS, provenance_missing=quiet):
             self.assertIn("provenance_missing:4:tool_result", self.cli(1, "bad").err)

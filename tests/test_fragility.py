@@ -7,7 +7,7 @@ from unittest import mock
 
 import context_system_lab as lab
 from tests.server import Server, completion
-from tests.support import InFolder, graded, read
+from tests.support import InFolder, graded, loud, read
 
 SMALL = ["fragility", "--inputs", 3, "--repeats", 2, "--out", "o"]
 
@@ -140,7 +140,7 @@ class Analysis(InFolder):
         self.assertEqual(got["wrong_fields"], {"items": 1})
 
     def test_inputs_that_reach_no_model_are_a_reason(self):
-        stopped = mock.patch.dict(lab.CONTEXT_GUARDS, context_over_budget=lambda context: True)
+        stopped = mock.patch.dict(lab.CONTEXT_GUARDS, context_over_budget=loud)
         with stopped:
             self.assertIn("not every input reached", self.evidence(2, *SMALL)["reasons"][0])
 

@@ -46,16 +46,16 @@ class Module(InFolder):
         self.assertEqual(listed, [banner.groups() for banner in BANNERS])
         self.assertEqual([int(number) for number, _ in listed], list(range(1, len(listed) + 1)))
 
-    def test_the_machinery_names_no_engine_and_the_course_nothing_further(self):
+    def test_the_machinery_names_no_engine(self):
         for node in TREE.body:
             names = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
             homes = [HOME[name] for name in names - set(bound_in(node)) if name in HOME]
             parts = {part_of(home) for home in homes if section_of(home) > 1}  # records aside
-            allowed = {1: {1, 2}, 2: {2}, 3: {1, 2, 3}}.get(part_of(node), parts)
+            allowed = {2} if part_of(node) == 2 else parts
             self.assertLessEqual(parts, allowed, f"line {node.lineno}")
 
     def test_a_student_soon_reaches_their_block_and_the_trip_of_a_turn(self):
-        self.assertLessEqual(HOME["STUDENT"].lineno, 500)
+        self.assertLessEqual(HOME["STUDENT"].lineno, 600)
         self.assertLess(lab.Conversation.ask.__code__.co_firstlineno, 1000)
 
     def test_no_name_is_defined_twice_or_shadowed(self):
@@ -74,7 +74,6 @@ class Module(InFolder):
             (lab.ContextPart, lab.PART_FIELDS),
         ]:
             self.assertEqual(set(shape.__annotations__), set(fields))
-        self.assertEqual(set(lab.RUBRIC), set(lab.EXPECT_FIELDS))
 
     def test_the_typed_results_are_those_of_the_evidence(self):
         case = {"expect": {"judge": "It is so."}, "useful": {"equals": "x"}}

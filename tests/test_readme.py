@@ -55,9 +55,12 @@ class Readme(InFolder):
 
     def test_it_lists_every_finding_code_and_each_has_its_cause_and_fix(self):
         guards = {**lab.SPEC_GUARDS, **lab.CONTEXT_GUARDS, **lab.REPLY_GUARDS, **lab.TOOL_GUARDS}
-        for code, guard in [*guards.items(), *(check[:2] for check in lab.RUBRIC.values())]:
+        for code, guard in [
+            *guards.items(),
+            *((check.code, check) for check in lab.RUBRIC.values()),
+        ]:
             self.assertTrue(re.search(f"`{code}(`|:<)", README), code)
-            self.assertRegex(guard.__doc__, r"\. .+\.$")
+            self.assertRegex(guard.cause, r"\. .+\.$")
 
     def test_it_lists_every_key_of_a_suite_and_every_command(self):
         tables = [lab.SUITE_FIELDS, lab.SPEC_FIELDS, lab.CASE_FIELDS, lab.PART_FIELDS]
