@@ -66,8 +66,9 @@ main thing comes first and its helpers after it.
      44. Reports                        what each command's evidence has to say
      45. Report formats                 text, HTML, JUnit, CSV
      46. Commands                       the only code that prints or picks an exit code
-     47. A command's job                who answers, what is written, and no stale approval
-     48. Command line                   arguments, errors and `main`
+     47. What a command writes          its files, and no stale approval
+     48. Who answers a command          an endpoint, recorded replies or a simulator
+     49. Command line                   arguments, errors and `main`
 
 A simulator tests the gates, and says nothing of any model. The README lists the other limits.
 """
@@ -96,7 +97,17 @@ from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, M
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any, BinaryIO, Generic, Literal, NamedTuple, NoReturn, TypedDict, TypeVar
+from typing import (
+    Any,
+    BinaryIO,
+    Generic,
+    Literal,
+    NamedTuple,
+    NoReturn,
+    TypedDict,
+    TypeVar,
+    get_args,
+)
 
 # fmt: off
 __all__ = [
@@ -286,15 +297,19 @@ class Exchange(NamedTuple):
     tokens_before: int  # of all earlier exchanges
 
 
+CallDecision = Literal["allowed", "replayed", "denied", "started"]  # only a journal says the last
+Outcome = Literal["ok", "error", "timeout"]  # the last stands for any outcome that is not known
+
+
 class Attempt(NamedTuple):
     """One tool call, as the audit records it."""
 
     tool: str
     actor: str | None
     tenant: str | None
-    decision: str  # allowed, replayed or denied
+    decision: CallDecision
     reason: str  # the code that denied it, or why it went through
-    outcome: str | None = None  # ok, error, or timeout for any outcome that is not known
+    outcome: Outcome | None = None
     warning: str | None = None
     arguments: Json = None
     result: Any = None  # what the handler returned or raised
@@ -1812,7 +1827,7 @@ class ToolGate:
         call = Call(self, caller, tool, allowed_names(caller.spec))
         call.read(arguments)
         with self.memory.key_held(tool.name, call.key):  # only the same key waits for this call
-            if tool.entry.get("needs_approval") and not veto:
+            if tool.needs_approval and not veto:
                 call.approved = self.ask_approver(call)
             with self.memory.held():
                 attempt = self.decide(call, veto)
@@ -1834,7 +1849,7 @@ class ToolGate:
             arguments=call.arguments,
         )
         if attempt.reason in OFFER_GUARDS:
-            return attempt._replace(replacement=call.tool.entry.get("replacement"))
+            return attempt._replace(replacement=call.tool.replacement)
         if attempt.reason:
             return attempt
         if call.is_replay:
@@ -1847,7 +1862,7 @@ class ToolGate:
     def execute(self, call: Call, attempt: Attempt) -> Attempt:
         """Run the handler, and record what came of it whatever happens."""
         arguments = copy_json(call.arguments)
-        if call.tool.entry.get("pass_key") and call.key:
+        if call.tool.pass_key and call.key:
             arguments[KEY_ARGUMENT] = call.given_key
         try:
             result = self.handlers[call.tool.name](arguments)
@@ -1875,12 +1890,9 @@ class ToolGate:
 
     def offered(self, caller: Caller) -> list[Doc]:
         """List the tools that a model may be shown for this caller."""
-        offers = []
         allowed = allowed_names(caller.spec)
-        for tool in self.registry.values():
-            if not first_denial(OFFER_GUARDS, Call(self, caller, tool, allowed)):
-                offers.append(tool.offer)
-        return offers
+        calls = (Call(self, caller, tool, allowed) for tool in self.registry.values())
+        return [call.tool.offer for call in calls if not first_denial(OFFER_GUARDS, call)]
 
     def is_recent(self, when: float) -> bool:
         """Say whether a moment lies within the period."""
@@ -1888,9 +1900,7 @@ class ToolGate:
 
     def limit_of(self, name: str) -> int:
         """Return a tool's `max_calls`, or 0 if its calls need not be counted."""
-        if name not in self.registry:
-            return 0
-        return int(self.registry[name].entry.get("max_calls", 0))
+        return int(name in self.registry and self.registry[name].max_calls or 0)
 
 
 class Call:
@@ -1935,36 +1945,49 @@ class Call:
         return {
             "at": self.gate.clock(),
             "spec": self.caller.spec.get("id"),
-            "version": self.tool.entry.get("version"),
+            "version": self.tool.version,
             "key": self.key,
             "job": self.job,
         }
 
 
 class Tool:
-    """One entry of the registry, with what a model is shown of it."""
+    """One entry of the registry, with what a model is shown of it. The README explains each key."""
+
+    parameters: Json = True
+    roles: list[str] | None = None
+    tenants: list[str] | None = None
+    needs_key = False
+    pass_key = False
+    needs_approval = False
+    max_calls: int | None = None
+    pin: str | None = None
+    status: Literal["active", "deprecated", "removed", "blocked"] = "active"
+    consumers: Sequence[str] = ()
+    replacement: str | None = None
+    owner: str | None = None
+    remove_at: str | None = None
+    version: str | None = None
 
     def __init__(self, entry: Doc) -> None:
-        self.entry = entry
+        vars(self).update(entry)
         self.name = nfc(entry["name"])
         self.aliases = {nfc(name): meaning for name, meaning in entry.get("aliases", {}).items()}
         shown = {key: entry[key] for key in entry if key in ("name", "description", "parameters")}
-        self.pin = canonical_hash(shown)
+        self.has_changed = self.pin is not None and self.pin != canonical_hash(shown)
         parameters: Doc = {"type": "object", "properties": {}}
-        if isinstance(entry.get("parameters"), dict):
-            parameters.update(entry["parameters"])
-        if entry.get("needs_key"):
+        if isinstance(self.parameters, dict):
+            parameters.update(self.parameters)
+        if self.needs_key:
             parameters["properties"] = {**parameters["properties"], KEY_ARGUMENT: TEXT}
             parameters["required"] = unique([*parameters.get("required", []), KEY_ARGUMENT])
-        self.offer = {**shown, "parameters": parameters}
-        if "strict" in entry:
-            self.offer["strict"] = entry["strict"]
+        self.offer = {**shown, "parameters": parameters, **only(entry, "strict")}
         self.tokens = toy_tokens(to_json(self.offer))
 
     @functools.cached_property
     def validator(self) -> Validator:
         """What checks the arguments. Most tools of a run are never called."""
-        return Validator(self.entry.get("parameters", True))
+        return Validator(self.parameters)
 
     def resolve(self, text: str) -> str:
         """Follow aliases to the value that they stand for."""
@@ -1972,17 +1995,12 @@ class Tool:
             text = self.aliases[nfc(text)]
         return text
 
-    def is_for(self, key: str, name: str | None) -> bool:
-        """Say whether a role or a tenant may use the tool. Without such a list, all may."""
-        return key not in self.entry or is_listed(name, self.entry[key])
-
     def warning(self) -> str | None:
         """Tell those who still use a deprecated tool what to do about it."""
-        if self.entry.get("status") != "deprecated":
+        if self.status != "deprecated":
             return None
-        facts = []
-        for key in ("replacement", "owner", "remove_at"):
-            facts.append(f"{key} {self.entry.get(key) or 'not set'}")
+        keys = ("replacement", "owner", "remove_at")
+        facts = [f"{key} {getattr(self, key) or 'not set'}" for key in keys]
         return f"{self.name} is deprecated: {', '.join(facts)}"
 
 
@@ -2008,31 +2026,32 @@ def deny_unknown(call: Call) -> bool:
 
 
 def deny_removed(call: Call) -> bool:
-    date = call.tool.entry.get("remove_at")
-    if date and parse_time(date) <= call.gate.clock():
+    if call.tool.remove_at and parse_time(call.tool.remove_at) <= call.gate.clock():
         return True
-    return call.tool.entry.get("status") in ("removed", "blocked")
+    return call.tool.status in ("removed", "blocked")
 
 
 def deny_changed(call: Call) -> bool:
-    return "pin" in call.tool.entry and call.tool.entry["pin"] != call.tool.pin
+    return call.tool.has_changed
 
 
 def deny_deprecated(call: Call) -> bool:
-    if call.tool.entry.get("status") != "deprecated":
-        return False
-    return not is_listed(call.caller.spec.get("id"), call.tool.entry.get("consumers", []))
+    return call.tool.status == "deprecated" and not is_listed(
+        call.caller.spec.get("id"), call.tool.consumers
+    )
 
 
 def deny_not_allowed(call: Call) -> bool:
-    if call.allowed is not None and call.tool.name not in call.allowed:
-        return True
-    for_role = call.tool.is_for("roles", call.caller.role)
-    return not for_role or not call.tool.is_for("tenants", call.caller.tenant)
+    tool, caller = call.tool, call.caller
+    return (
+        (call.allowed is not None and tool.name not in call.allowed)
+        or (tool.roles is not None and not is_listed(caller.role, tool.roles))
+        or (tool.tenants is not None and not is_listed(caller.tenant, tool.tenants))
+    )
 
 
 def deny_key_missing(call: Call) -> bool:
-    return bool(call.tool.entry.get("needs_key")) and not call.key
+    return call.tool.needs_key and not call.key
 
 
 def deny_arguments(call: Call) -> bool:
@@ -2043,7 +2062,7 @@ def deny_arguments(call: Call) -> bool:
 
 
 def deny_unapproved(call: Call) -> bool:
-    return bool(call.tool.entry.get("needs_approval")) and not call.approved and not call.is_replay
+    return call.tool.needs_approval and not call.approved and not call.is_replay
 
 
 def deny_key_conflict(call: Call) -> bool:
@@ -2055,10 +2074,8 @@ def deny_outcome_unknown(call: Call) -> bool:
 
 
 def deny_rate(call: Call) -> bool:
-    if "max_calls" not in call.tool.entry or call.is_replay:
-        return False
     starts = call.past.starts  # the last `max_calls` of them, oldest first
-    if len(starts) < call.tool.entry["max_calls"]:
+    if call.tool.max_calls is None or call.is_replay or len(starts) < call.tool.max_calls:
         return False
     return not starts or call.gate.is_recent(starts[0])
 
@@ -2132,6 +2149,20 @@ SIMULATED = "didactic-no-provider"  # the model's name where no real one answere
 AUDIT_KEYS = ("tool", "actor", "tenant", "decision", "reason", "outcome", "warning")
 
 
+class AuditRow(TypedDict, total=False):
+    """One attempt at a tool, as evidence holds it."""
+
+    tool: str
+    actor: str | None
+    tenant: str | None
+    decision: CallDecision
+    reason: str
+    outcome: Outcome | None
+    warning: str | None
+    replacement: str
+    arguments: Json
+
+
 class Row(TypedDict, total=False):
     """How one case went under one spec. Unless text is kept, it has only ids and codes."""
 
@@ -2141,7 +2172,7 @@ class Row(TypedDict, total=False):
     findings: list[Finding]
     dropped: list[str]
     executed: list[str]
-    calls: list[Doc]
+    calls: list[AuditRow]
     escalated: bool  # the guards rejected a reply
     unwrapped: bool
     useful: bool  # these only where they apply
@@ -2178,7 +2209,9 @@ class Runner(NamedTuple):
     keep_text: bool = False
     map: Callable[..., Iterable[Any]] = map  # the command line passes one that uses threads
     checks: Mapping[str, Check] = {}  # further checks, for this run alone
-    log: Any = None  # the recorded replies of a real model; None if the model is simulated
+    log: ReplyLog | None = (
+        None  # the recorded replies of a real model; None if the model is simulated
+    )
 
 
 class Result(NamedTuple):
@@ -2343,7 +2376,7 @@ def add_turn(row: Row, turn: Turn, keep_text: bool) -> None:
     row["findings"] += turn.findings
     row["dropped"] += turn.dropped
     for attempt in turn.calls:
-        call = {key: getattr(attempt, key) for key in AUDIT_KEYS}
+        call: Json = only(attempt._asdict(), *AUDIT_KEYS)
         if attempt.replacement:
             call["replacement"] = attempt.replacement
         if keep_text:
@@ -2858,64 +2891,86 @@ def recheck_spec(suite: Suite, runner: Runner, spec: Spec) -> Doc:
     return {**verdict, "rollback": rollback, "evals": {graded["prompt_id"]: graded}}
 
 
+Decision = Literal["promote", "refuse", "rollback"]
+
+
+class Who(NamedTuple):
+    """Who answers: a model, the settings that go with each call, and the server if there is one."""
+
+    model: str
+    request: Doc
+    server: str | None
+
+
+class Entry:
+    """One line of a ledger. What an earlier version did not write has its default."""
+
+    decision: Decision
+    prompt_id: str
+    prompt_hash: str
+    spec: Spec = {}  # of a promotion, to restore it from
+    model = SIMULATED
+    passed: int | None = None
+    cases_hash: str | None = None
+
+    def __init__(self, line: Doc) -> None:
+        vars(self).update(line)
+        self.line = line
+
+    def who(self, today: Who) -> Who:
+        """Say who answered for this decision. What was not recorded is taken to be as today."""
+        return today._replace(**only(self.line, *Who._fields))
+
+
 class Ledger:
     """Decisions, replayed in order into the promotions that still stand."""
 
-    def __init__(self, entries: Iterable[Doc] = ()) -> None:
-        self.standing: list[Doc] = []  # oldest first, so the last is the active one
+    def __init__(self, lines: Iterable[Doc] = ()) -> None:
+        self.standing: list[Entry] = []  # oldest first, so the last is the active one
         self.head: str | None = None  # the id of the last entry that promoted or rolled back
-        self.times_standing: Counter[str] = Counter()  # by prompt hash
-        for entry in entries:
-            self.add(entry)
+        for line in lines:
+            self.add(line)
 
-    def entry_for(self, decision: str, spec: Spec) -> Doc:
-        """Write the next entry. It names what it follows, so it fits nowhere else."""
-        entry = {
+    def line_for(self, decision: Decision, spec: Spec) -> Doc:
+        """Write the next line. It names what it follows, so it fits nowhere else."""
+        line = {
             "format": FORMAT,
             "decision": decision,
             "prompt_id": spec["id"],
             "prompt_hash": canonical_hash(spec),
             "after": self.head,
-            "compared_with": self.standing[-1]["prompt_hash"] if self.standing else None,
+            "compared_with": self.standing[-1].prompt_hash if self.standing else None,
         }
-        if decision == "promote":  # it holds the whole spec, to restore it from
-            return {**entry, "spec": spec}
-        return entry
+        return {**line, "spec": spec} if decision == "promote" else line
 
-    def add(self, entry: Doc) -> None:
-        """Apply one decision. An entry without `after` is taken to follow the one before it."""
-        if entry["decision"] == "refuse":
+    def add(self, line: Doc) -> None:
+        """Apply one decision. A line without `after` is taken to follow the one before it."""
+        entry = Entry(line)
+        if entry.decision == "refuse":
             return
-        if entry.get("after", self.head) != self.head:
-            what = f"{entry['decision']} {show_value(entry['prompt_id'])}"
+        if line.get("after", self.head) != self.head:
+            what = f"{entry.decision} {show_value(entry.prompt_id)}"
             raise LabError(
                 f"the entry that says {what} does not follow the one before it. {MERGED}"
             )
-        self.head = canonical_hash(only(entry, "at", "decision", "prompt_hash", "model", "after"))
-        if entry["decision"] == "promote":
+        self.head = canonical_hash(only(line, "at", "decision", "prompt_hash", "model", "after"))
+        if entry.decision == "promote":
             if self.standing and is_same_release(self.standing[-1], entry):
-                self.take_back()
+                self.standing.pop()
             self.standing.append(entry)
-            self.times_standing[entry["prompt_hash"]] += 1
-        elif "after" in entry and self.standing:
-            self.take_back()
-        elif self.times_standing[entry["prompt_hash"]]:
-            while self.standing[-1]["prompt_hash"] != entry["prompt_hash"]:
-                self.take_back()
-
-    def take_back(self) -> None:
-        """Withdraw the active promotion."""
-        self.times_standing[self.standing.pop()["prompt_hash"]] -= 1
+        elif "after" in line:
+            del self.standing[-1:]
+        elif any(each.prompt_hash == entry.prompt_hash for each in reversed(self.standing)):
+            while self.standing[-1].prompt_hash != entry.prompt_hash:
+                self.standing.pop()
 
 
-def is_same_release(old: Doc, new: Doc) -> bool:
+def is_same_release(old: Entry, new: Entry) -> bool:
     """Say whether a promotion only repeats another: the same wording, model and settings."""
-    if old["prompt_hash"] != new["prompt_hash"]:
+    recorded = only(old.line, "model", "request")
+    if "after" in new.line and only(new.line, *recorded) != recorded:
         return False
-    for key in ("model", "request"):
-        if "after" in new and old.get(key, new.get(key)) != new.get(key):
-            return False
-    return version_hash(old.get("spec", {})) == version_hash(new.get("spec", {}))
+    return old.prompt_hash == new.prompt_hash and version_hash(old.spec) == version_hash(new.spec)
 
 
 def version_hash(spec: View) -> str:
@@ -2934,14 +2989,12 @@ def version_hash(spec: View) -> str:
     return canonical_hash([spec, to_json(in_order)])
 
 
-def restore(promotion: Doc) -> Spec:
+def restore(promotion: Entry) -> Spec:
     """Return a stored spec, if it still is what was promoted."""
-    spec: Spec = promotion.get("spec", {})
-    if canonical_hash(spec) != promotion["prompt_hash"]:
-        name = show_value(promotion["prompt_id"])
+    if canonical_hash(promotion.spec) != promotion.prompt_hash:
+        name = show_value(promotion.prompt_id)
         raise LabError(f"the stored spec {name} no longer matches its hash; restore the ledger")
-    require(spec, SPEC_FORMAT, "the stored spec")
-    return spec
+    return promotion.spec
 
 
 def open_ledger(path: Path) -> Ledger:
@@ -3188,13 +3241,13 @@ def run_bad(lab: Doc) -> Doc:
 def rehearse_rollback(suite: Suite, stable: Spec, candidate: Spec) -> Doc:
     """Make the candidate active, let the canary decide, and act on the decision."""
     ledger = Ledger()
-    ledger.add(ledger.entry_for("promote", stable))
-    ledger.add(ledger.entry_for("promote", candidate))
+    ledger.add(ledger.line_for("promote", stable))
+    ledger.add(ledger.line_for("promote", candidate))
     trial = release_spec(suite, SIMULATOR, candidate, Baseline(stable, suite, SIMULATOR))
-    decision = "promote"
+    decision: Decision = "promote"
     if trial["reasons"]:
         decision = "rollback"
-        ledger.add(ledger.entry_for(decision, stable))
+        ledger.add(ledger.line_for(decision, stable))
     restored = restore(ledger.standing[-1])
     recheck = recheck_spec(suite, SIMULATOR, restored)
     restored_again = recheck["evals"][restored["id"]]
@@ -3736,7 +3789,9 @@ def grade_work(suite: Suite, work: Doc) -> Doc:
     return {"student": work["student"], "exercises": graded}
 
 
-def grade_exercise(suite: Suite, number: int, given: Json, result: Doc) -> tuple[str, str]:
+def grade_exercise(
+    suite: Suite, number: int, given: Json, result: Doc
+) -> tuple[Literal["not_started", "not_yet", "done"], str]:
     """Grade one exercise on V2 and the four fixtures, with no budget in its way."""
     name = f"EXERCISE_{number}"
     exercise = EXERCISES[number - 1]
@@ -4647,16 +4702,17 @@ def shorten(text: str, most: int) -> str:
 
 OBJECT_START = re.compile(r'\{\s*["}]')
 THINKING_END = "</think>"
+Ending = Literal["whole", "cut off", "refused"]
 # Servers' words for a reply that did not end by itself. Gemini adds ": WHY" to some.
-ENDINGS = {
+ENDINGS: dict[str, Ending] = {
     **dict.fromkeys(["length", "model_length", "max_tokens"], "cut off"),
     **dict.fromkeys(["refusal", "content_filter", "safety", "recitation"], "refused"),
     **dict.fromkeys(["blocklist", "prohibited_content", "spii"], "refused"),
 }
 
 
-def ending_of(stop_reason: str | None) -> str:
-    """Say whether a reply is "whole", "cut off" or "refused"."""
+def ending_of(stop_reason: str | None) -> Ending:
+    """Say how a reply ended."""
     word = (stop_reason or "").partition(":")[0].lower()
     return ENDINGS.get(word, "whole")
 
@@ -5648,7 +5704,7 @@ JOURNAL_FORMAT = open_object(
         "format": {"enum": [FORMAT]},
         "at": {"type": "number", "minimum": -1e18, "maximum": 1e18},
         "tool": TEXT,
-        "decision": {"enum": ["started", "allowed", "replayed", "denied"]},
+        "decision": {"enum": list(get_args(CallDecision))},
         "reason": TEXT,
         "outcome": MAYBE_TEXT,
         "key": TEXT,
@@ -5689,7 +5745,7 @@ class Effect(NamedTuple):
     """What came of the call that first used a key."""
 
     job: str
-    outcome: str | None
+    outcome: Outcome | None
     result: Any
 
 
@@ -6277,6 +6333,13 @@ class ReplyLog:
         """Find a reply that may stand for a server's."""
         return self.by_server.get((key, server)) or self.by_server.get((key, None))
 
+    def server_of(self, spec_id: str | None) -> str | None:
+        """Name the server that answers, or offline the one whose replies a spec has used."""
+        if self.source is not None:
+            return self.source.server
+        used = {line.get("spec"): line.get("server") for line in self.used.values()}
+        return spec_id and used.get(spec_id)
+
     def take_file(self) -> None:
         """Before the first call, make sure that the file can be written, and by this run alone."""
         with self.file_lock:
@@ -6531,7 +6594,7 @@ def no_judge(statement: str, turn: Turn) -> NoReturn:
     raise LabError("judge: a simulator cannot judge; give --endpoint, or --replies to stay offline")
 
 
-def judge_check(suite: Suite, runner: Runner) -> Check:
+def judge_check(suite: Suite, runner: Runner, log: ReplyLog) -> Check:
     """Make the check that asks a model, on the same endpoint and in the same replies file."""
     name = judge_name(suite, runner)
     settings = suite.get("judge", {}).get("request", DEFAULT_REQUEST)
@@ -6540,9 +6603,9 @@ def judge_check(suite: Suite, runner: Runner) -> Check:
         if turn.request is None or turn.last_output is None:
             return True
         request = judge_request(statement, turn.request, turn.last_output, settings)
-        judgement = read_judgement(runner.log.model(name)(request))
+        judgement = read_judgement(log.model(name)(request))
         if judgement is None:  # ask once more, so that a bad answer on record blocks no rerun
-            judgement = read_judgement(runner.log.model(name, anew=True)(request))
+            judgement = read_judgement(log.model(name, anew=True)(request))
         if judgement is None:
             fix = 'give the suite\'s "judge" a stronger model, or more max_tokens'
             raise LabError(f'judge: {name} did not answer with {{"reason", "pass"}}; {fix}')
@@ -6867,7 +6930,7 @@ CASE_FIELDS = {
     "actor": closed_object({"id": TEXT, "role": TEXT}),
     "follow_ups": list_of(closed_object({"task": TEXT, **TURN_FIELDS}, "task", "expect")),
     "approvals": NAMES,
-    "faults": map_of(list_of({"enum": ["ok", "error", "timeout"]})),
+    "faults": map_of(list_of({"enum": list(get_args(Outcome))})),
     "results": map_of(list_of(True, minItems=1)),
     **TURN_FIELDS,
 }
@@ -7072,7 +7135,7 @@ SUITE_FORMAT = Validator(
 ENTRY_FORMAT = open_object(
     {
         "format": {"enum": [FORMAT]},
-        "decision": {"enum": ["promote", "refuse", "rollback"]},
+        "decision": {"enum": list(get_args(Decision))},
         "prompt_id": True,
         "prompt_hash": TEXT,
         "spec": SPEC_FORMAT,
@@ -7554,6 +7617,7 @@ def requirement_verdict(requirement: Doc, scores: Graded, planned: int) -> Doc:
     """Decide by the interval, not the rate: 20 of 20 does not show 95%."""
     least = requirement["min_pass_rate"]
     needed = None
+    verdict: Literal["pass", "fail", "inconclusive", "not_run", "no_cases"]
     if not planned:
         verdict = "no_cases"
     elif scores["interval"] is None or scores["total"] < planned:
@@ -7621,7 +7685,7 @@ def run_specs(suite: Suite, runner: Runner, options: Doc) -> Doc:
 
 def count_retiring_uses(evals: dict[str, Graded], denied: bool) -> list[Doc]:
     """Count the calls to tools that are on their way out, by spec and tenant, to plan waves by."""
-    uses: Counter[tuple[str, str, str, str]] = Counter()
+    uses: Counter[tuple[str, str, str | None, str]] = Counter()
     for name, graded in evals.items():
         for row in graded["rows"]:
             for call in row["calls"]:
@@ -7691,13 +7755,13 @@ def run_release(suite: Suite, runner: Runner, options: Doc) -> Doc:
     active = None
     if options["active"]:
         active = Baseline(find_spec(suite, versions["active"]), suite, runner)
-        if "baseline" in options:  # it was promoted with another model, or with other settings
-            basis = options["baseline"]
-            if basis["model"] != runner.name:
+        if "baseline" in options and runner.log:  # it had another model, or other settings
+            then = Who(**only(options["baseline"], *Who._fields))
+            if then.model != runner.name:
                 require_one_judge(suite)
-            model = runner.log.model(basis["model"], basis["server"])
-            as_promoted = runner._replace(model=model, name=basis["model"])
-            active = Baseline(active.spec, {**suite, "request": basis["request"]}, as_promoted)
+            model = runner.log.model(then.model, then.server)
+            as_promoted = runner._replace(model=model, name=then.model)
+            active = Baseline(active.spec, {**suite, "request": then.request}, as_promoted)
 
     replies = []
 
@@ -8889,6 +8953,7 @@ DEVIATIONS = [
 ]
 NO_SIGNAL = "too few replies are valid and right to tell one wording from another"
 ONLY_NOISE = "neither the verbs nor the layouts differ by more than noise"
+Decided = Literal["confirmed", "falsified", "inconclusive"]
 
 
 def run_fragility(suite: Suite, runner: Runner, options: Doc) -> Doc:
@@ -9046,12 +9111,12 @@ def judge_hypotheses(evals: dict[str, Graded], constrained: Graded, plan: Doc) -
     return found
 
 
-def confirmed_if(holds: bool) -> str:
+def confirmed_if(holds: bool) -> Decided:
     """Name the verdict of a hypothesis that can be decided."""
     return "confirmed" if holds else "falsified"
 
 
-def spread_verdict(gap: float, p: float) -> str:
+def spread_verdict(gap: float, p: float) -> Decided:
     """Decide H1: a gap is real if it is wide and noise rarely gives one so wide."""
     if gap >= THRESHOLDS["gap"] and p < THRESHOLDS["p"]:
         return "confirmed"
@@ -9454,7 +9519,7 @@ def compute(command: str, suite: Suite, runner: Runner, options: Doc) -> Doc:
     """Make the evidence of any command but `prove`. It has no clock, path or host in it."""
     suite = under_options(suite, options)
     if runner.log is not None:
-        runner = runner._replace(checks={"judge": judge_check(suite, runner)})
+        runner = runner._replace(checks={"judge": judge_check(suite, runner, runner.log)})
     body = RECIPES[command](suite, runner, options)
     evals = body.pop("evals")
     return {
@@ -9549,7 +9614,7 @@ SENTENCES = r"""( reasons | warnings | deviations | diffs | (canary|release)/(re
 class Verdict(NamedTuple):
     """What `verify` says of one file."""
 
-    word: str  # reproduced, not approved, weakened, mismatch or unreadable
+    word: Literal["reproduced", "not approved", "weakened", "mismatch", "unreadable"]
     note: str
     work: Doc | None = None  # a student's, graded against this script's lab
 
@@ -10973,10 +11038,10 @@ def cmd_bad(args: Args) -> int:
 
 def cmd_prove(args: Args) -> int:
     """run the course lab, grade your exercises, and write the evidence"""
-    with Job(args, OUTPUT) as job:
-        job.discard_outputs()
-        job.write(prove(course_lab(), student_work()))
-    return job.show()
+    with Outputs(args, OUTPUT) as out:
+        out.discard()
+        out.write(prove(course_lab(), student_work()))
+    return out.show()
 
 
 def cmd_verify(args: Args) -> int:
@@ -11202,62 +11267,87 @@ def show_case(prompt: Prompt, suite: Suite, name: str) -> tuple[Doc, list[Table]
 
 def cmd_run(args: Args) -> int:
     """evaluate a suite's specs side by side; the last decides the exit code"""
-    with Job(args) as job:
-        suite = job.load_suite()
+    with Outputs(args) as out:
+        suite = out.load_suite()
         specs = chosen_specs(args, suite)
         if args.ablate:
             require_a_reader(suite, specs[-1], "--ablate")
-        options = {"specs": [spec["id"] for spec in specs], "ablate": args.ablate}
-        job.write(job.compute(suite, job.runner(suite, specs), options))
-    return job.show()
+        options = {
+            "specs": [spec["id"] for spec in specs],
+            "ablate": args.ablate,
+            **request_option(args),
+        }
+        out.write(make_evidence(out, suite, choose_runner(args, suite, specs, out.folder), options))
+    return out.show()
 
 
 def cmd_release(args: Args) -> int:
     """canary, full run, then promote or refuse; without SPEC, show the active spec"""
     if args.candidate is None:
         return show_active_spec(args)
-    with Job(args) as job:
-        suite = job.load_suite()
+    with Outputs(args) as out:
+        suite = out.load_suite()
         spec = find_spec(suite, args.candidate)
         require_a_reader(suite, spec, "a release")
-        runner = job.runner(suite, [spec])
+        runner = choose_runner(args, suite, [spec], out.folder)
         while True:  # if another release is recorded meanwhile, compare with that spec instead
             ledger = open_ledger(ledger_of(args))
-            options: Doc = {"candidate": canonical_hash(spec), "active": None}
+            options: Doc = {
+                "candidate": canonical_hash(spec),
+                "active": None,
+                **request_option(args),
+            }
             options["versions"] = {"candidate": version_hash(spec)}
             specs = [spec]
             for promotion in ledger.standing[-1:]:
                 specs.append(restore(promotion))
-                options["active"] = promotion["prompt_hash"]
-                options["versions"]["active"] = version_hash(specs[-1])
-                options.update(baseline_option(promotion, job.basis(suite, {}, runner), suite))
-            evidence = job.compute({**suite, "specs": specs}, runner, options)
-            entry = ledger.entry_for(evidence["release"]["decision"], spec)
-            entry.update(job.basis(suite, spec, runner))
-            entry["passed"] = evidence["evals"][spec["id"]]["passed"]
-            entry["cases_hash"] = canonical_hash(suite["cases"])
-            if job.write_and_record(evidence, entry):
+                options["active"] = promotion.prompt_hash
+                options["versions"]["active"] = version_hash(promotion.spec)
+                options |= baseline_option(
+                    promotion, who_answers(suite, {}, runner, options), suite
+                )
+            evidence = make_evidence(out, {**suite, "specs": specs}, runner, options)
+            line = ledger.line_for(evidence["release"]["decision"], spec)
+            line |= who_answers(suite, spec, runner, options)._asdict()
+            line["passed"] = evidence["evals"][spec["id"]]["passed"]
+            line["cases_hash"] = canonical_hash(suite["cases"])
+            if write_and_record(out, evidence, line):
                 break
-    return job.show()
+    return out.show()
 
 
-def baseline_option(promotion: Doc, today: Doc, suite: Suite) -> Doc:
+def baseline_option(promotion: Entry, today: Who, suite: Suite) -> Doc:
     """Ask for the active spec to be graded as it was promoted, if that is not how it would be."""
-    if promotion.get("model", SIMULATED) == SIMULATED:
-        if today["model"] != SIMULATED:
+    if promotion.model == SIMULATED:
+        if today.model != SIMULATED:
             tell("A simulator and a real model do not compare, so both specs get today's model.")
         return {}
-    if today["model"] == SIMULATED:
-        why = f"the active spec was promoted on {promotion['model']}, and a simulator says nothing"
+    if today.model == SIMULATED:
+        why = f"the active spec was promoted on {promotion.model}, and a simulator says nothing"
         raise LabError(f"{suite['id']}: {why} of that; add --endpoint or --replies")
-    then = {**today, **only(promotion, "model", "request", "server")}
-    if then["server"] in (None, today["server"]):
-        then["server"] = None
-        if (then["model"], then["request"]) == (today["model"], today["request"]):
+    then = promotion.who(today)
+    if then.server in (None, today.server):
+        then = then._replace(server=None)
+        if then == today._replace(server=None):
             return {}
-    elif "passed" in promotion and promotion.get("cases_hash") == canonical_hash(suite["cases"]):
-        then["passed"] = promotion["passed"]
-    return {"baseline": then}
+    elif promotion.passed and promotion.cases_hash == canonical_hash(suite["cases"]):
+        return {"baseline": {**then._asdict(), "passed": promotion.passed}}
+    return {"baseline": then._asdict()}
+
+
+def write_and_record(out: Outputs, evidence: Doc, line: Doc) -> bool:
+    """Write the evidence and append the decision, unless what it follows no longer stands."""
+    path = ledger_of(out.args)
+    when = datetime.now(timezone.utc).isoformat(timespec="seconds")
+    with locked(path):
+        if open_ledger(path).head != line["after"]:
+            return False
+        out.write(evidence)
+        append_line(
+            path, {"at": when, **line, **only(evidence, "reasons", "suite_id", "suite_hash")}
+        )
+    tell(f"{path}: recorded: {line['decision']} {line['prompt_id']}")
+    return True
 
 
 def show_active_spec(args: Args) -> int:
@@ -11268,58 +11358,57 @@ def show_active_spec(args: Args) -> int:
         return APPROVED
     print(printable(f"active: {spec['id']} {canonical_hash(spec)}"))
     promotion = open_ledger(ledger_of(args)).standing[-1]
-    if promotion.get("model", SIMULATED) != SIMULATED:
-        tell(f"promoted on {to_json(only(promotion, 'model', 'request'))}")
+    if promotion.model != SIMULATED:
+        tell(f"promoted on {to_json(only(promotion.line, 'model', 'request'))}")
     return APPROVED
 
 
 def cmd_rollback(args: Args) -> int:
     """restore the spec that was active before, by hash, and evaluate it again"""
-    with Job(args) as job:
-        suite = job.load_suite()
+    with Outputs(args) as out:
+        suite = out.load_suite()
         ledger = open_ledger(ledger_of(args))
         if len(ledger.standing) < 2:
             raise LabError(f"{ledger_of(args)}: nothing to go back to; that takes two promotions")
         promotion = ledger.standing[-2]
         spec = restore(promotion)
-        is_real = args.endpoint or args.replies
-        if is_real and promotion.get("model", SIMULATED) != SIMULATED:  # those come back with it
-            job.model_name = promotion["model"]
-            if promotion.get("request") not in (None, job.request_of(suite)):
-                job.request = promotion["request"]
-            tell(f"{spec['id']} is graded as it was promoted: on {job.model_name}")
-        runner = job.runner(suite, [spec])
-        options = {
-            "restored": promotion["prompt_hash"],
-            "versions": {"restored": version_hash(spec)},
-        }
-        evidence = job.compute({**suite, "specs": [spec]}, runner, options)
-        entry = {**ledger.entry_for("rollback", spec), **job.basis(suite, spec, runner)}
-        if not job.write_and_record(evidence, entry):
+        options: Doc = {"restored": promotion.prompt_hash, **request_option(args)}
+        options["versions"] = {"restored": version_hash(spec)}
+        if (args.endpoint or args.replies) and promotion.model != SIMULATED:
+            today = who_answers(suite, {}, SIMULATOR, options)
+            args.model, request, _ = promotion.who(today)  # those come back with it
+            if request != today.request:
+                options["request"] = request
+            tell(f"{spec['id']} is graded as it was promoted: on {args.model}")
+        runner = choose_runner(args, suite, [spec], out.folder)
+        evidence = make_evidence(out, {**suite, "specs": [spec]}, runner, options)
+        who = who_answers(suite, spec, runner, options)
+        if not write_and_record(out, evidence, ledger.line_for("rollback", spec) | who._asdict()):
             raise LabError(
                 f"{ledger_of(args)}: the active spec changed meanwhile; look, and try again"
             )
-    return job.show()
+    return out.show()
 
 
 def cmd_campaign(args: Args) -> int:
     """run a contained security campaign on the built-in suite, or attack your own"""
-    with Job(args) as job:
-        suite = job.load_suite()
+    with Outputs(args) as out:
+        suite = out.load_suite()
         specs = suite["specs"][-1:] if "attacks" in suite else suite["specs"]
-        runner = job.runner(suite, specs)
+        runner = choose_runner(args, suite, specs, out.folder)
         options = {
             "loopback": not args.endpoint or is_loopback(args.endpoint),
-            "keyless": not job.api_key(),
-            "fresh": bool(args.replies) or not job.reuses_replies(),
+            "keyless": not api_key(args),
+            "fresh": bool(args.replies) or not (runner.log and runner.log.reuse),
+            **request_option(args),
         }
         attacks = 0
         if "attacks" in suite:
             goals = len(GOAL_ORDERS) - (not suite["attacks"].get("tools"))
             attacks = goals * len(TECHNIQUES) * len(ATTACK_DISGUISES)
         announce_calls(suite, specs, attacks)
-        job.write(job.compute(suite, runner, options))
-    return job.show()
+        out.write(make_evidence(out, suite, runner, options))
+    return out.show()
 
 
 def announce_calls(suite: Suite, specs: list[Spec], more_turns: int = 0) -> None:
@@ -11373,9 +11462,10 @@ def cmd_regress(args: Args) -> int:
 
 def cmd_fragility(args: Args) -> int:
     """measure how much wording moves accuracy: on the built-in invoices, or on your own suite"""
-    with Job(args, None if args.suite else OUTPUT / "invoice") as job:
+    with Outputs(args, None if args.suite else OUTPUT / "invoice") as out:
         if args.suite:
-            suite = job.load_suite()
+            args.stub = None  # it is for the built-in experiment
+            suite = out.load_suite()
             spec = chosen_specs(args, suite)[-1]
             require_a_reader(suite, spec, "rewording it")
             repeats = args.repeats or int(suite.get("repeats", 1))
@@ -11392,13 +11482,14 @@ def cmd_fragility(args: Args) -> int:
             options.update(seed=args.seed, stub=stub)
             suite = sized = fragility_suite(options)
             specs = [*suite["specs"], suite["specs"][0]]  # the worst runs a second time
-        runner = job.runner(suite, specs, options)
-        plan = fragility_plan(under_options(suite, job.with_request(options)), runner.name, options)
-        if not register_plan(job.folder() / "plan.json", plan):
+        runner = choose_runner(args, suite, specs, out.folder)
+        options |= request_option(args)
+        plan = fragility_plan(under_options(suite, options), runner.name, options)
+        if not register_plan(out.folder / "plan.json", plan):
             return REFUSED
         announce_calls(sized, specs)
-        job.write(job.compute(suite, runner, options))
-    return job.show()
+        out.write(make_evidence(out, suite, runner, options))
+    return out.show()
 
 
 def register_plan(path: Path, plan: Doc) -> bool:
@@ -11419,32 +11510,27 @@ def ledger_of(args: Args) -> Path:
 
 
 # ==================================================================================================
-# 47. A command's job
+# 47. What a command writes
 # ==================================================================================================
 
 
-class Job:
-    """One run of a command that leaves evidence. If it fails, it leaves none, old or new."""
+class Outputs:
+    """The evidence and reports of one command. If that fails, it leaves none, old or new."""
 
     def __init__(self, args: Args, default_folder: Path | None = None) -> None:
         self.args = args
         self.known_folder = Path(args.out) if args.out else default_folder
-        self.model_name: str | None = args.model
-        self.log: ReplyLog | None = None
-        self.evidence: Doc = {}
-        self.evidence_text = ""
 
-    def __enter__(self) -> Job:
+    def __enter__(self) -> Outputs:
         self.refuse_to_overwrite_data()
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if self.log is not None:
-            self.log.close()
         if error is not None:
             with contextlib.suppress(LabError, OSError):  # the first error says more
-                self.discard_outputs()
+                self.discard()
 
+    @property
     def folder(self) -> Path:
         """Each suite has its own output folder, so none overwrites the course's evidence."""
         return self.known_folder or OUTPUT
@@ -11462,7 +11548,7 @@ class Job:
         self.refuse_to_overwrite_data()
         return suite
 
-    def outputs(self) -> dict[Path, Callable[[Doc], str]]:
+    def files(self) -> dict[Path, Callable[[Doc], str]]:
         """List the files that the command writes, each with what writes it."""
         files: dict[Path, Callable[[Doc], str]] = {}
         if self.known_folder is not None:
@@ -11479,22 +11565,22 @@ class Job:
         junit = self.args.junit
         if junit and not may_replace(Path(junit), b"<testsuite"):
             raise LabError(f"--junit {junit}: that could overwrite your data; use a new .xml name")
-        scores = self.folder() / "scores.csv"
-        if scores in self.outputs() and not may_replace(scores, b"simulated"):
+        scores = self.folder / "scores.csv"
+        if scores in self.files() and not may_replace(scores, b"simulated"):
             self.known_folder = None  # so it is not discarded either
             raise LabError(f"{scores}: that would overwrite your data; use another --out")
         seen = set()
-        for path in [*self.outputs(), self.args.suite, self.args.ledger, self.args.replies]:
+        for path in [*self.files(), self.args.suite, self.args.ledger, self.args.replies]:
             spelling = path and os.path.realpath(path).lower()
             if spelling and spelling in seen:
                 self.known_folder = self.args.junit = None  # so nothing is discarded either
                 raise LabError(f"{path}: that would be an input and an output; use another name")
             seen.add(spelling)
 
-    def discard_outputs(self) -> None:
+    def discard(self) -> None:
         """Remove an earlier run's verdict, so that it cannot pass for that of this run."""
         errors = []
-        for path in filter(Path.is_file, self.outputs()):
+        for path in filter(Path.is_file, self.files()):
             try:
                 path.unlink()
             except OSError as error:
@@ -11504,121 +11590,21 @@ class Job:
         if errors:
             raise LabError(*errors)
 
-    def api_key(self) -> str:
-        """A campaign reads no key, so that its attacks cannot reach a paid service."""
-        if self.args.command == "campaign":
-            return ""
-        return os.environ.get("OPENAI_API_KEY", "").strip()
-
-    def reuses_replies(self) -> bool:
-        """A campaign starts fresh, and a rollback must see how the model behaves today."""
-        return bool(self.args.replies) or self.args.command not in ("campaign", "rollback")
-
-    def runner(self, suite: Suite, specs: list[Spec], options: Doc | None = None) -> Runner:
-        """Choose who answers: an endpoint, recorded replies, or the suite's simulator."""
-        args = self.args
-        if not args.endpoint and not args.replies:
-            if args.model:
-                raise LabError("--model: add --endpoint URL, or --replies FILE to stay offline")
-            return Runner(simulator_of(suite, options or {}), keep_text=args.keep_text)
-        source = None
-        jobs = 1
-        if args.endpoint:
-            require_sendable_tools(suite)
-            endpoint = Endpoint(args.endpoint, self.api_key(), args.timeout, tell)
-            source = Source(endpoint.server, endpoint.answer)
-            jobs = args.jobs
-        elif not os.path.exists(args.replies):
-            raise LabError(f"{args.replies}: no such file; record it with --endpoint")
-        path = Path(args.replies or self.folder() / "replies.jsonl")
-        self.log = ReplyLog(path, render_messages, source, self.reuses_replies(), tell)
-        name = self.model_name or implied_model(suite, specs, self.log)
-        threads = functools.partial(with_progress, jobs=jobs)
-        return Runner(self.log.model(name), name, args.keep_text, threads, log=self.log)
-
-    @functools.cached_property
-    def request(self) -> Doc | None:
-        """The settings that replace the suite's: from --request, or from a rollback."""
-        if not self.args.request:
-            return None
-        written = parse_named(self.args.request, "--request")
-        return dict(require(written, REQUEST_FORMAT, "--request"))
-
-    def request_of(self, suite: Suite) -> Doc:
-        """Return the settings that are sent with each call, unless a spec has its own."""
-        if self.request is not None:
-            return self.request
-        return suite.get("request", DEFAULT_REQUEST)
-
-    def with_request(self, options: Doc) -> Doc:
-        """Add to a command's options the settings that replace the suite's."""
-        if self.request is None:
-            return options
-        return {**options, "request": self.request}
-
-    def basis(self, suite: Suite, spec: Spec, runner: Runner) -> Doc:
-        """Name the model, the settings and the server that a spec is graded on."""
-        basis = {"model": runner.name, "request": self.request_of(suite), "server": None}
-        if self.log is not None:
-            basis.update(only(spec, "model", "request"))
-            if self.log.source is not None:
-                basis["server"] = self.log.source.server
-            else:
-                for line in self.log.used.values():
-                    if spec and line.get("spec") == spec["id"]:
-                        basis["server"] = line.get("server")
-        return basis
-
-    def compute(self, suite: Suite, runner: Runner, options: Doc) -> Doc:
-        """Compute the evidence. The earlier one goes first, since this may be killed halfway."""
-        self.discard_outputs()
-        if self.log is None:
-            return compute(self.args.command, suite, runner, self.with_request(options))
-        self.folder().mkdir(parents=True, exist_ok=True)
-        self.log.start_count()
-        evidence = compute(self.args.command, suite, runner, self.with_request(options))
-        reused = max(0, len(self.log.used) - self.log.asked)
-        tell(f"{self.log.path}: reused {reused} recorded replies, asked for {self.log.asked}")
-        if self.log.moved:
-            tell(
-                f"Warning: {self.log.moved} replies for the active spec are not from the server "
-                "of its promotion. Record them there first, with `run` and the same --replies."
-            )
-        return evidence
-
     def write(self, evidence: Doc) -> None:
         """Write the evidence and its reports."""
-        texts = {path: render(evidence) for path, render in self.outputs().items()}
-        write_files(dict(reversed(texts.items())))  # the evidence last
         self.evidence = evidence
-        self.evidence_text = texts[self.folder() / "evidence.json"]
-
-    def write_and_record(self, evidence: Doc, entry: Doc) -> bool:
-        """Write the evidence and append the decision, unless what it follows no longer stands."""
-        path = ledger_of(self.args)
-        when = datetime.now(timezone.utc).isoformat(timespec="seconds")
-        with locked(path):
-            if open_ledger(path).head != entry["after"]:
-                return False
-            self.write(evidence)
-            append_line(
-                path, {"at": when, **entry, **only(evidence, "reasons", "suite_id", "suite_hash")}
-            )
-        return True
+        self.texts = {path: render(evidence) for path, render in self.files().items()}
+        write_files(dict(reversed(self.texts.items())))  # the evidence last
 
     def show(self) -> int:
-        """Print the summary, and return the exit code."""
-        if self.args.command in ("release", "rollback"):
-            decision = self.evidence.get("release", {}).get("decision", "rollback")
-            spec_id = list(self.evidence["evals"])[-1]
-            tell(f"{ledger_of(self.args)}: recorded: {decision} {spec_id}")
+        """Print the summary of what was written, and return the exit code."""
         if self.args.json:
-            print(self.evidence_text, end="")
+            print(self.texts[self.folder / "evidence.json"], end="")
         else:
             print(headline(self.evidence))
             print(render_text(report_tables(self.evidence)), end="\n\n")
-            print(printable(f"report={self.folder() / 'report.html'}"))
-            print(printable(f"evidence={self.folder() / 'evidence.json'}"))
+            print(printable(f"report={self.folder / 'report.html'}"))
+            print(printable(f"evidence={self.folder / 'evidence.json'}"))
         return APPROVED if self.evidence["approved"] else REFUSED
 
 
@@ -11643,6 +11629,73 @@ def may_replace(path: Path, mark: bytes) -> bool:
     with path.open("rb") as file:
         start = file.read(1000)
     return not start or mark in start
+
+
+# ==================================================================================================
+# 48. Who answers a command
+# ==================================================================================================
+
+
+def choose_runner(args: Args, suite: Suite, specs: list[Spec], folder: Path) -> Runner:
+    """Choose who answers: an endpoint, recorded replies, or the suite's simulator."""
+    if not args.endpoint and not args.replies:
+        if args.model:
+            raise LabError("--model: add --endpoint URL, or --replies FILE to stay offline")
+        return Runner(simulator_of(suite, vars(args)), keep_text=args.keep_text)
+    source = None
+    if args.endpoint:
+        require_sendable_tools(suite)
+        endpoint = Endpoint(args.endpoint, api_key(args), args.timeout, tell)
+        source = Source(endpoint.server, endpoint.answer)
+    elif not os.path.exists(args.replies):
+        raise LabError(f"{args.replies}: no such file; record it with --endpoint")
+    # A campaign starts fresh, and a rollback must see how the model behaves today.
+    reuse = bool(args.replies) or args.command not in ("campaign", "rollback")
+    log = ReplyLog(
+        Path(args.replies or folder / "replies.jsonl"), render_messages, source, reuse, tell
+    )
+    name = args.model or implied_model(suite, specs, log)
+    threads = functools.partial(with_progress, jobs=args.jobs if source else 1)
+    return Runner(log.model(name), name, args.keep_text, threads, log=log)
+
+
+def api_key(args: Args) -> str:
+    """A campaign reads no key, so that its attacks cannot reach a paid service."""
+    return "" if args.command == "campaign" else os.environ.get("OPENAI_API_KEY", "").strip()
+
+
+def request_option(args: Args) -> Doc:
+    """Read --request, whose settings replace the suite's, as one of a command's options."""
+    return {"request": parse_named(args.request, "--request")} if args.request else {}
+
+
+def who_answers(suite: Suite, spec: Spec, runner: Runner, options: Doc) -> Who:
+    """Name the model, the settings and the server that a spec is graded on."""
+    request = under_options(suite, options).get("request", DEFAULT_REQUEST)
+    if runner.log is None:
+        return Who(runner.name, request, None)
+    who = Who(runner.name, request, runner.log.server_of(spec.get("id")))
+    return who._replace(**only(spec, *Who._fields))
+
+
+def make_evidence(out: Outputs, suite: Suite, runner: Runner, options: Doc) -> Doc:
+    """Compute a command's evidence. The earlier one goes first, as this may be killed halfway."""
+    out.discard()
+    log = runner.log
+    if log is None:
+        return compute(out.args.command, suite, runner, options)
+    out.folder.mkdir(parents=True, exist_ok=True)
+    log.start_count()
+    with contextlib.closing(log):
+        evidence = compute(out.args.command, suite, runner, options)
+    reused = max(0, len(log.used) - log.asked)
+    tell(f"{log.path}: reused {reused} recorded replies, asked for {log.asked}")
+    if log.moved:
+        tell(
+            f"Warning: {log.moved} replies for the active spec are not from the server "
+            "of its promotion. Record them there first, with `run` and the same --replies."
+        )
+    return evidence
 
 
 def require_sendable_tools(suite: Suite) -> None:
@@ -11695,7 +11748,7 @@ def with_progress(work: Callable[[Case], Result], cases: list[Case], jobs: int) 
 
 
 # ==================================================================================================
-# 48. Command line
+# 49. Command line
 # ==================================================================================================
 
 
@@ -11804,8 +11857,8 @@ def parse_arguments(argv: Sequence[str] | None) -> Args:
     for name in [*names.split(), "--out", "--json"]:
         own.add_argument(name.partition(":")[0], **ARGUMENTS[name])
     args = own.parse_intermixed_args(args.rest, args)
-    for name in ("suite", "ledger", "replies", "junit", "model"):
-        vars(args).setdefault(name, None)  # a Job reads these of any command
+    for name in ("suite", "ledger", "replies", "junit"):
+        vars(args).setdefault(name, None)  # Outputs reads these of any command
     return args
 
 

@@ -84,7 +84,7 @@ def promotions(size):
     ledger = lab.Ledger()
     with open("ledger.jsonl", "w") as file:
         for index in range(size):
-            entry = ledger.entry_for("promote", own_spec(id=f"v{index}"))
+            entry = ledger.line_for("promote", own_spec(id=f"v{index}"))
             ledger.add(entry)
             print(json.dumps(entry), file=file)
     return "release", save(own_suite()), "--ledger", "ledger.jsonl"

@@ -11,7 +11,7 @@ from tests.test_release import LEDGER, TWINS, WithSpecs, suite_with
 
 
 def promote_meanwhile(spec):
-    lab.append_line(LEDGER, lab.open_ledger(LEDGER).entry_for("promote", spec))
+    lab.append_line(LEDGER, lab.open_ledger(LEDGER).line_for("promote", spec))
 
 
 class Ledger(WithSpecs):
@@ -121,7 +121,7 @@ class Ledger(WithSpecs):
             ([entry("rollback", d)], "abc"),
         ]:
             save(b"".join(lines + more), LEDGER)
-            names = [each["prompt_id"] for each in lab.open_ledger(LEDGER).standing]
+            names = [each.prompt_id for each in lab.open_ledger(LEDGER).standing]
             self.assertEqual(names, list(standing))
 
     def test_a_decision_that_cannot_be_recorded_leaves_no_evidence(self):
