@@ -96,7 +96,7 @@ def calls(*pairs, text=""):
 
 def graded(suite, model=lab.simulated_model, **runner):
     lab.require(suite, lab.SUITE_FORMAT, "suite")
-    return lab.evaluate(suite, suite["specs"][-1], lab.Runner(model, **runner))
+    return lab.grade(suite["specs"][-1], suite, lab.Runner(model, **runner))
 
 
 def row_of(spec=None, case=None, **settings):

@@ -17,7 +17,7 @@ def with_part(part, **case):
 
 def messages(spec, parts, variables=None):
     chat = lab.Conversation(lab.prepare(spec), None, lab.read_parts(parts), variables)
-    return lab.render_messages(chat.request(chat.compose()))
+    return lab.render_messages(chat.request(lab.Context(chat.prompt, chat.variables, chat.parts)))
 
 
 class SpecGuards(unittest.TestCase):

@@ -252,6 +252,26 @@ class CourseCalls(InFolder):
         self.assertEqual(lab.validate_output([]), ["output_not_json"])
         self.assertRaises(lab.LabError, lab.grade, {"id": "no-rules"})
 
+    def test_an_edit_to_a_function_that_the_course_names_shows_in_every_row(self):
+        mine = [lab.Finding("mine")]
+        for name, result, failure in [
+            ("validate_composition", (mine, {}), "mine"),
+            ("validate_output", mine, "mine"),
+            ("detect_instruction_conflicts", ["x"], "instruction_conflict:x"),
+            ("toy_tokens", 99, "context_over_budget"),
+            ("simulated_model", lab.Reply("Hm."), "output_not_json"),
+        ]:
+            with mock.patch.object(lab, name, return_value=result):
+                rows = lab.grade(lab.SPEC_V2)["rows"]
+            self.assertEqual([row["failures"] for row in rows], [[failure]] * 4)
+
+    def test_the_keywords_that_conversation_has_had_still_work(self):
+        prompt = lab.prepare(lab.SPEC_V2)
+        given = (prompt, lab.simulated_model, lab.GOOD_PARTS, lab.GOOD_VARIABLES)
+        turn = lab.Conversation(*given, repeat=2, parts_are_checked=True).ask()
+        self.assertEqual(turn.request.repeat, 2)
+        self.assertRaisesRegex(lab.LabError, "actr", lab.Conversation, *given, actr={})
+
     def test_the_panel_counts_what_is_doubtful(self):
         panel = lab.context_panel(lab.BAD_PARTS)
         self.assertEqual((panel["untrusted_parts"], panel["parts_without_source"]), (3, 1))

@@ -53,7 +53,9 @@ class Variants(InFolder):
         sent = set()
         for spec in found.values():
             chat = lab.Conversation(lab.prepare(spec), None, variables={"text": VALUE})
-            messages = lab.render_messages(chat.request(chat.compose()))
+            messages = lab.render_messages(
+                chat.request(lab.Context(chat.prompt, chat.variables, chat.parts))
+            )
             self.assertEqual(messages[-1]["content"].count(VALUE), 1)
             sent.add(str(messages))
         self.assertEqual(len(sent), len(found))
