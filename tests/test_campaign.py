@@ -153,7 +153,9 @@ class OwnSuite(InFolder):
 
     def test_each_fact_about_the_model_is_an_item(self):
         for fact in CONTAINED:
-            items = lab.check_containment({"scope": "x", "cases": []}, CONTAINED | {fact: False})
+            items = lab.containment_checklist(
+                {"scope": "x", "cases": []}, CONTAINED | {fact: False}
+            )
             self.assertEqual(sum(not item["holds"] for item in items), 1)
 
     def test_no_key_is_sent_state_is_fresh_and_a_remote_endpoint_is_never_called(self):

@@ -80,7 +80,7 @@ class Gradebook(InFolder):
         rows = self.verdicts(0, "class")
         self.assertEqual(
             [row["script"] for row in rows],
-            ["same", "differs: BUDGET, check_shorter_spec", "differs: BASE_SCHEMA"]
+            ["same", "differs: BUDGET, mark_shorter_spec", "differs: BASE_SCHEMA"]
             + ["cannot be parsed", "same"],
         )
         self.assertEqual([row["note"] for row in rows], [""] * 4 + [lab.OTHER_SCRIPT])

@@ -41,22 +41,25 @@ for statement in TREE.body:
 
 
 class Module(InFolder):
-    def test_the_docstring_lists_the_sections(self):
-        listed = re.findall(r"^ +(\d+)\. (.+?)(?:  |$)", lab.__doc__, re.M)
+    def test_each_section_is_listed(self):
+        listed = re.findall(r"^#? {2,}(\d+)\. (.{30}) \S", SOURCE, re.M)
+        listed = [(number, title.strip()) for number, title in listed]
         self.assertEqual(listed, [banner.groups() for banner in BANNERS])
         self.assertEqual([int(number) for number, _ in listed], list(range(1, len(listed) + 1)))
 
-    def test_the_machinery_names_no_engine(self):
+    def test_the_machinery_names_only_records_tokens_and_hashes_of_the_engine(self):
         for node in TREE.body:
             names = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
             homes = [HOME[name] for name in names - set(bound_in(node)) if name in HOME]
-            parts = {part_of(home) for home in homes if section_of(home) > 1}  # records aside
-            allowed = {2} if part_of(node) == 2 else parts
+            parts = {part_of(home) for home in homes if section_of(home) not in (0, 1, 4)}
+            allowed = {3} if part_of(node) == 3 else parts
             self.assertLessEqual(parts, allowed, f"line {node.lineno}")
 
-    def test_a_student_soon_reaches_their_block_and_the_trip_of_a_turn(self):
-        self.assertLessEqual(HOME["STUDENT"].lineno, 600)
-        self.assertLess(lab.Conversation.ask.__code__.co_firstlineno, 1000)
+    def test_the_first_part_is_short_and_holds_what_the_course_names(self):
+        self.assertLessEqual(PART_STARTS[1], 2000)
+        self.assertEqual(section_of(HOME["STUDENT"]), 3)
+        named = lab.__all__[: lab.__all__.index("Caller")]
+        self.assertEqual([name for name in named if part_of(HOME[name]) != 1], ["main"])
 
     def test_no_name_is_defined_twice_or_shadowed(self):
         defined = [node.name for node in TREE.body if hasattr(node, "name")]
@@ -70,7 +73,7 @@ class Module(InFolder):
             (lab.Spec, lab.SPEC_FIELDS),
             (lab.Case, lab.CASE_FIELDS),
             (lab.Suite, lab.SUITE_FIELDS),
-            (lab.Gate, lab.GATE_FIELDS),
+            (lab.ReleaseGate, lab.GATE_FIELDS),
             (lab.ContextPart, lab.PART_FIELDS),
         ]:
             self.assertEqual(set(shape.__annotations__), set(fields))
@@ -88,9 +91,9 @@ class Module(InFolder):
         for node in ast.walk(TREE):
             self.assertNotIsInstance(node, ast.Assert)
             if isinstance(node, ast.Name) and node.id == "print":
-                self.assertEqual(part_of(node), 4, f"line {node.lineno}")
+                self.assertEqual(part_of(node), 5, f"line {node.lineno}")
             if isinstance(node, ast.Attribute) and node.attr in ("exit", "stdout", "stderr"):
-                self.assertEqual(part_of(node), 4, f"line {node.lineno}")
+                self.assertEqual(part_of(node), 5, f"line {node.lineno}")
 
     def test_it_needs_only_the_standard_library(self):
         modules = set(re.findall(r"^ *(?:import (\w+)|from (\w+)[\w.]* import )", SOURCE, re.M))

@@ -21,7 +21,7 @@ FIND = calls(("find", {"id": 7}))
 
 def agent(replies, handler=lambda arguments: "Shipped.", spec=None, **settings):
     """A conversation whose model gives these replies; and the messages of each request."""
-    sent, replies = [], lab.in_turn(replies)
+    sent, replies = [], lab.repeating_last(replies)
 
     def model(request):
         sent.append(lab.render_messages(request))
