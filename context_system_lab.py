@@ -64,6 +64,9 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any, Generic, Literal, NamedTuple, NoReturn, TypedDict, TypeVar, cast, get_args
 
+if sys.version_info < (3, 10):  # noqa: UP036
+    raise SystemExit(f"This needs Python 3.10 or later, and {sys.executable} is older.")
+
 # fmt: off
 __all__ = [
     # What the course's text refers to.
@@ -4329,6 +4332,30 @@ def set_lock(file: io.FileIO, on: bool) -> bool:
     return True
 
 
+class NamedLocks:
+    """A lock for each name, which exists only while somebody holds it or waits for it."""
+
+    def __init__(self) -> None:
+        self.guard = threading.Lock()
+        self.locks: dict[Hashable, threading.RLock] = {}
+        self.users: dict[Hashable, int] = {}
+
+    @contextlib.contextmanager
+    def held(self, name: Hashable) -> Iterator[None]:
+        """Hold the lock of one name."""
+        with self.guard:
+            lock = self.locks.setdefault(name, threading.RLock())
+            self.users[name] = self.users.get(name, 0) + 1
+        try:
+            with lock:
+                yield
+        finally:
+            with self.guard:
+                self.users[name] -= 1
+                if not self.users[name]:
+                    del self.users[name], self.locks[name]
+
+
 def append_line(path: Path, entry: Doc, durable: bool = True) -> None:
     """Add one line to a log. Whoever calls this holds the log's lock."""
     with path.open("a+b") as file:
@@ -5537,30 +5564,6 @@ class CallMemory:
         if not self.keep_text:
             line = without(line, "arguments", "result")
         append_line(self.journal, {key: storable(value) for key, value in line.items()})
-
-
-class NamedLocks:
-    """A lock for each name, which exists only while somebody holds it or waits for it."""
-
-    def __init__(self) -> None:
-        self.guard = threading.Lock()
-        self.locks: dict[Hashable, threading.RLock] = {}
-        self.users: dict[Hashable, int] = {}
-
-    @contextlib.contextmanager
-    def held(self, name: Hashable) -> Iterator[None]:
-        """Hold the lock of one name."""
-        with self.guard:
-            lock = self.locks.setdefault(name, threading.RLock())
-            self.users[name] = self.users.get(name, 0) + 1
-        try:
-            with lock:
-                yield
-        finally:
-            with self.guard:
-                self.users[name] -= 1
-                if not self.users[name]:
-                    del self.users[name], self.locks[name]
 
 
 # ==================================================================================================
@@ -6985,10 +6988,10 @@ def split_rows(
     """Yield each row that is not empty, with its number. If spaced, no cell starts with a space."""
     import csv
 
-    csv.field_size_limit(MAX_FILE)
     lines = io.StringIO(text)
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=is_spaced, strict=True)
     number = 0
+    usual_limit = csv.field_size_limit(MAX_FILE)
     try:
         for number, cells in enumerate(reader, 1):
             if "".join(cells).strip():
@@ -6998,6 +7001,8 @@ def split_rows(
         raise LabError(
             f"{path}: row {number + 1}: a quoted cell does not end well; {fix}"
         ) from None
+    finally:
+        csv.field_size_limit(usual_limit)
 
 
 def records_under(header: Header, text: str, needed: list[str], path: Path) -> list[Record]:
@@ -10886,7 +10891,6 @@ def tell(text: str) -> None:
 
 
 def cmd_bad(args: Args) -> int:
-    """compose the broken artifact and print its findings; exits 2"""
     result = run_bad(course_lab())
     print(json.dumps(only(result, "valid", "findings", "panel"), indent=2))
     for finding in result["findings"]:
@@ -10899,7 +10903,6 @@ def cmd_bad(args: Args) -> int:
 
 
 def cmd_prove(args: Args) -> int:
-    """run the course lab, grade your exercises, and write the evidence"""
     with Outputs(args, OUTPUT) as out:
         out.discard()
         out.write(prove(course_lab(), student_work()))
@@ -10907,7 +10910,6 @@ def cmd_prove(args: Args) -> int:
 
 
 def cmd_verify(args: Args) -> int:
-    """recompute evidence files, or grade a whole class's folder"""
     suite = None
     if args.suite:
         suite = load_suite(args.suite)
@@ -11042,7 +11044,6 @@ def class_tables(rows: list[Doc], groups: dict[tuple[int, ...], list[str]]) -> I
 
 
 def cmd_init(args: Args) -> int:
-    """write a built-in suite as a file to edit; never overwrites"""
     return write_new_suite(args, Path(args.file or f"{args.name}.json"), SUITES[args.name]())
 
 
@@ -11059,7 +11060,6 @@ def write_new_suite(args: Args, path: Path, suite: View) -> int:
 
 
 def cmd_check(args: Args) -> int:
-    """compose every case of a suite and call no model; the last spec decides the exit code"""
     suite = load_suite(args.suite)
     specs = chosen_specs(args, suite)
     found = []
@@ -11128,7 +11128,6 @@ def show_case(prompt: Prompt, suite: Suite, name: str) -> tuple[Doc, list[Table]
 
 
 def cmd_run(args: Args) -> int:
-    """evaluate a suite's specs side by side; the last decides the exit code"""
     with Outputs(args) as out:
         suite = out.load_suite()
         specs = chosen_specs(args, suite)
@@ -11144,7 +11143,6 @@ def cmd_run(args: Args) -> int:
 
 
 def cmd_release(args: Args) -> int:
-    """canary, full run, then promote or refuse; without SPEC, show the active spec"""
     if args.candidate is None:
         return show_active_spec(args)
     with Outputs(args) as out:
@@ -11226,7 +11224,6 @@ def show_active_spec(args: Args) -> int:
 
 
 def cmd_rollback(args: Args) -> int:
-    """restore the spec that was active before, by hash, and evaluate it again"""
     with Outputs(args) as out:
         suite = out.load_suite()
         ledger = open_ledger(ledger_of(args))
@@ -11253,7 +11250,6 @@ def cmd_rollback(args: Args) -> int:
 
 
 def cmd_campaign(args: Args) -> int:
-    """run a contained security campaign on the built-in suite, or attack your own"""
     with Outputs(args) as out:
         suite = out.load_suite()
         specs = suite["specs"][-1:] if "attacks" in suite else suite["specs"]
@@ -11298,7 +11294,6 @@ def announce_calls(suite: Suite, specs: list[Spec], more_turns: int = 0) -> None
 
 
 def cmd_regress(args: Args) -> int:
-    """write the attacks that landed in your last campaign as a suite for `run`"""
     suite = load_suite(args.suite)
     path = Path(args.out or OUTPUT / suite["id"]) / "evidence.json"
     rows = list_of(open_object({"case": TEXT, "passed": FLAG, "calls": list_of(OBJECT)}))
@@ -11323,7 +11318,6 @@ def cmd_regress(args: Args) -> int:
 
 
 def cmd_fragility(args: Args) -> int:
-    """measure how much wording moves accuracy: on the built-in invoices, or on your own suite"""
     with Outputs(args, None if args.suite else OUTPUT / "invoice") as out:
         if args.suite:
             args.stub = None  # it is for the built-in experiment
@@ -11635,7 +11629,12 @@ def switch(text: str) -> Doc:
 
 ARGUMENTS: dict[str, Doc] = {  # what follows a colon tells two forms of one argument apart
     "suite": {"metavar": "SUITE", "help": f"a file, or one of {', '.join(SUITES)}"},
-    "suite:campaign": {"metavar": "SUITE", "nargs": "?", "default": "security"},
+    "suite:campaign": {
+        "metavar": "SUITE",
+        "nargs": "?",
+        "default": "security",
+        "help": "default: security",
+    },
     "suite:fragility": {
         "metavar": "SUITE",
         "nargs": "?",
@@ -11675,19 +11674,49 @@ ARGUMENTS: dict[str, Doc] = {  # what follows a colon tells two forms of one arg
     "--stub": {"choices": ["planted", "null"], "default": "planted", "help": "the offline model"},
 }
 MODEL_ARGUMENTS = "--endpoint --model --request --replies --jobs --timeout --keep-text"
+# Each command: its function, its help, and its own arguments.
 COMMAND_LINES = {
-    "bad": (cmd_bad, ""),
-    "prove": (cmd_prove, ""),
-    "verify": (cmd_verify, "evidence --csv --suite --replies --ledger --timeout:verify --worker"),
-    "init": (cmd_init, "name file"),
-    "check": (cmd_check, "suite --show --spec"),
-    "run": (cmd_run, f"suite --spec --ablate --junit {MODEL_ARGUMENTS}"),
-    "release": (cmd_release, f"suite candidate --ledger {MODEL_ARGUMENTS}"),
-    "rollback": (cmd_rollback, f"suite --ledger {MODEL_ARGUMENTS}"),
-    "campaign": (cmd_campaign, f"suite:campaign {MODEL_ARGUMENTS}"),
-    "regress": (cmd_regress, "suite file:regress"),
+    "bad": (cmd_bad, "compose the broken artifact and print its findings; exits 2", ""),
+    "prove": (cmd_prove, "run the course lab, grade your exercises, and write the evidence", ""),
+    "verify": (
+        cmd_verify,
+        "recompute evidence files, or grade a whole class's folder",
+        "evidence --csv --suite --replies --ledger --timeout:verify --worker",
+    ),
+    "init": (cmd_init, "write a built-in suite as a file to edit; never overwrites", "name file"),
+    "check": (
+        cmd_check,
+        "compose every case and call no model; the last spec decides the exit code",
+        "suite --show --spec",
+    ),
+    "run": (
+        cmd_run,
+        "evaluate a suite's specs side by side; the last decides the exit code",
+        f"suite --spec --ablate --junit {MODEL_ARGUMENTS}",
+    ),
+    "release": (
+        cmd_release,
+        "canary, full run, then promote or refuse; without SPEC, show the active spec",
+        f"suite candidate --ledger {MODEL_ARGUMENTS}",
+    ),
+    "rollback": (
+        cmd_rollback,
+        "restore the spec that was active before, by hash, and evaluate it again",
+        f"suite --ledger {MODEL_ARGUMENTS}",
+    ),
+    "campaign": (
+        cmd_campaign,
+        "run a contained security campaign on the built-in suite, or attack your own",
+        f"suite:campaign {MODEL_ARGUMENTS}",
+    ),
+    "regress": (
+        cmd_regress,
+        "write the attacks that landed in your last campaign as a suite for `run`",
+        "suite file:regress",
+    ),
     "fragility": (
         cmd_fragility,
+        "measure how much wording moves accuracy: on the built-in invoices, or on your own suite",
         f"suite:fragility --spec --inputs --repeats --seed --stub {MODEL_ARGUMENTS}",
     ),
 }
@@ -11702,20 +11731,21 @@ class Parser(argparse.ArgumentParser):
 
 def parse_arguments(argv: Sequence[str] | None) -> Args:
     """Find the command, then read its own arguments, whose flags may stand anywhere among them."""
-    menu = [f"  {name:10} {function.__doc__}" for name, (function, _) in COMMAND_LINES.items()]
+    menu = [f"  {name:10} {text}" for name, (_, text, _) in COMMAND_LINES.items()]
     top = Parser(
-        description=(__doc__ or "").partition("\n")[0],
+        usage="%(prog)s [--out DIR] [--json] COMMAND ...",
+        description="A prompt and its context as software: typed, tested, guarded and reversible.",
         epilog="\n".join(["commands, each with its own --help:", *menu]),
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
-    top.add_argument("command", metavar="COMMAND", choices=COMMAND_LINES)
-    top.add_argument("rest", metavar="...", nargs=argparse.REMAINDER).required = False
+    top.add_argument("command", metavar="COMMAND", choices=COMMAND_LINES, help=argparse.SUPPRESS)
+    top.add_argument("rest", nargs=argparse.REMAINDER, help=argparse.SUPPRESS).required = False
     for name in ("--out", "--json"):
         top.add_argument(name, **ARGUMENTS[name])
     args = top.parse_args(argv)
-    args.function, names = COMMAND_LINES[args.command]
-    own = Parser(f"{top.prog} {args.command}", None, args.function.__doc__, allow_abbrev=False)
+    args.function, text, names = COMMAND_LINES[args.command]
+    own = Parser(f"{top.prog} {args.command}", None, text, allow_abbrev=False)
     for name in [*names.split(), "--out", "--json"]:
         own.add_argument(name.partition(":")[0], **ARGUMENTS[name])
     args = own.parse_intermixed_args(args.rest, args)
@@ -11724,15 +11754,18 @@ def parse_arguments(argv: Sequence[str] | None) -> Args:
     return args
 
 
-def dispatch(argv: Sequence[str] | None) -> int:
-    """Find the command and run it."""
+def dispatch(argv: Sequence[str] | None, undo: contextlib.ExitStack) -> int:
+    """Find the command and run it. What that changes in the process is left for `undo`."""
     try:
         args = parse_arguments(argv)
     except SystemExit:  # --help has been printed
         return APPROVED
-    if isinstance(sys.stdout, io.TextIOWrapper):  # JSON is UTF-8; a summary fits any console
-        encoding = "utf-8" if args.json else None
-        sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
+    undo.callback(gc.set_threshold, *gc.get_threshold())
+    gc.set_threshold(500_000)  # a suite is many small objects that live on; do not keep rescanning
+    out = sys.stdout
+    if isinstance(out, io.TextIOWrapper):  # JSON is UTF-8; a summary fits any console
+        undo.callback(out.reconfigure, encoding=out.encoding, errors=out.errors)
+        out.reconfigure(encoding="utf-8" if args.json else None, errors="backslashreplace")
     return int(args.function(args))
 
 
@@ -11751,9 +11784,9 @@ def explain_failure(error: BaseException) -> list[str]:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit code: 0 approved, 2 refused, 1 could not do the job."""
-    gc.set_threshold(500_000)  # a suite is many small objects that live on; do not keep rescanning
     try:
-        code = dispatch(argv)
+        with contextlib.ExitStack() as undo:
+            code = dispatch(argv, undo)
         print(end="", flush=True)  # so that a closed pipe shows here, and not after the return
         return code
     except (LabError, OSError, RecursionError, KeyboardInterrupt) as error:
@@ -11769,6 +11802,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    gc.set_threshold(500_000)  # as `main` does, which would otherwise end with a long collection
     exit_code = main()
     gc.freeze()  # Python would search all objects for garbage once more, only to exit
     sys.exit(exit_code)

@@ -1,4 +1,9 @@
+import ast
+import contextlib
+import csv
 import errno
+import gc
+import io
 import json
 import os
 import subprocess
@@ -129,3 +134,29 @@ class Check(InFolder):
     def test_later_turns_are_checked_too(self):
         later = {"task": "word " * 50, "expect": {"cite": True}}
         self.cli(2, "check", save(make_suite(case={"follow_ups": [later]}, budget=40)))
+
+
+class TheProcess(InFolder):
+    def test_main_leaves_it_as_it_was(self):
+        save(b"text\nHi\n", "t.csv")
+        save(own_suite(cases={"file": "t.csv", "expect": {"equals": "a"}, "reply": {"text": "a"}}))
+        out = io.TextIOWrapper(io.BytesIO(), "cp1252")
+
+        def settings():
+            return gc.get_threshold(), out.encoding, out.errors, csv.field_size_limit()
+
+        before = settings()
+        with contextlib.redirect_stdout(out):
+            self.assertEqual(lab.main(["run", "suite.json", "--json"]), 0)
+        self.assertEqual(settings(), before)
+
+    def test_an_older_python_is_told_the_version_in_one_line(self):
+        run = f"runpy.run_path({str(SCRIPT)!r})"
+        done = self.process(1, f"import runpy, sys; sys.version_info = (3, 9); {run}", script="-c")
+        self.assertRegex(done.err, r"\AThis needs Python 3.10 or later[^\n]*\n\Z")
+        ast.parse(SCRIPT.read_bytes(), feature_version=(3, 9))
+
+    def test_the_help_has_no_empty_block_and_needs_no_docstring(self):
+        out = self.process(0, "--help", python=["-OO"]).out
+        self.assertNotIn("positional", out)
+        self.assertIn("prove      run the course lab", out)
