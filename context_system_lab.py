@@ -14,8 +14,8 @@ Every command is one pipeline on some suite of cases:
     ('missing-state', ['rubric:abstention'])
 
 A student edits section 3 alone, and can stop reading at the end of Part I. In each section the
-main thing comes first and its helpers after it. To follow one case, start at `prove`: it calls
-`grade`, which calls `run_case`, which calls `Conversation.ask`.
+main thing comes first and its helpers after it. To follow one case, start at `prove` and go by
+`run_course`, `grade` and `run_case` to `Conversation.ask`.
 
     Part I. The course
       1. Records                        parts, requests, replies, and the shapes of a suite
@@ -26,7 +26,7 @@ main thing comes first and its helpers after it. To follow one case, start at `p
       6. Composition                    authority, provenance, tenant, expiry, budget
       7. The simulated model            a rule engine that stands in for a model
       8. Reply guards                   what a reply must be before anyone acts on it
-      9. Grading                        `grade`: cases into rows, rows into a verdict
+      9. Grading                        `grade` makes a row of each case; `verdict_of` judges them
      10. The rubric                     a check for each thing that a case can expect
      11. Canary and rollback            a sample, the full run, and the way back
      12. `bad` and `prove`              the course's two commands, and what they claim
@@ -721,7 +721,8 @@ def validate_composition(
 ) -> tuple[list[Finding], Doc]:
     """Return all that is wrong with a context, and its panel. With a finding, no model is called.
 
-    The policy is the course's unless a suite is given. A turn passes the context that it has built.
+    The policy is the course's unless a suite is given. A turn also passes its `context`, which
+    it has built from the other arguments. That is what the guards look at.
     """
     if context is None:
         settings = diagnosis_suite() if suite is None else suite
@@ -853,9 +854,9 @@ class Prompt:
         if "examples" not in slots:
             self.examples = []
         self.system = re.sub(TEMPLATE_SLOT, lambda slot: self.pieces[slot[1]], template)
-        self.count_tokens(self.system, slots.count("examples"), slots.count("schema"))
+        self.share_tokens(self.system, slots.count("examples"), slots.count("schema"))
 
-    def count_tokens(self, text: str, times_examples: int, times_schema: int) -> None:
+    def share_tokens(self, text: str, times_examples: int, times_schema: int) -> None:
         """Share the tokens of the prompt's own text out among instructions, examples and schema."""
         examples = toy_tokens(self.pieces["examples"]) * times_examples
         schema = toy_tokens(self.pieces["schema"]) * times_schema
@@ -1211,7 +1212,8 @@ def validate_output(
 ) -> list[Finding]:
     """List all that is wrong with an output. With a finding, no tool runs and a person takes over.
 
-    The schema and parts are the course's unless given. A turn passes the reply as it was read.
+    The schema and parts are the course's unless given. A turn also passes its `reading`,
+    which holds all three and the rest of the reply. That is what the guards look at.
 
     >>> validate_output({"answer": "ok", "authorized": True}, {"answer": "string"})
     ['policy:model_claimed_authorization', 'schema:authorized']
@@ -1358,10 +1360,10 @@ def run_case(prompt: Prompt, runner: Runner, case: Case) -> Result:
     results = []
     repeats: list[list[Turn]] = []
     for repeat in range(int(prompt.suite.get("repeats", 1))):
-        chat = open_case(prompt, case, repeat)
+        chat: Conversation = open_case(prompt, case, repeat)
         row = new_row(case, runner.keep_text)
         turns = []
-        for script in turns_of(case):
+        for script in turns_of(case):  # the case itself, and then any follow-ups
             chat.model = scripted_model(script["reply"]) if "reply" in script else runner.model
             try:
                 turn = chat.ask(script.get("task"))
@@ -1394,7 +1396,7 @@ class Row(TypedDict, total=False):
     """How one case went under one spec. Unless text is kept, it has only ids and codes."""
 
     case: str
-    passed: bool
+    passed: bool  # it has no failures
     failures: list[Finding]
     findings: list[Finding]
     dropped: list[str]
@@ -1729,7 +1731,11 @@ SIMULATOR = Runner(simulated_model)
 
 
 def prove(lab: Doc, work: Doc) -> Doc:
-    """Run the whole lab and return its evidence, approved only if every claim holds."""
+    """Run the whole lab and return its evidence, approved only if every claim holds.
+
+    `lab` is the data of section 2, and `work` that of section 3. The claims say what must come of
+    it: V2 passes every case, V1 and V3 fail as they are meant to, and V3 is rolled back.
+    """
     try:
         results = run_course(lab)
         claims = list(course_claims(lab["suite"], results))
@@ -1866,7 +1872,7 @@ def diagnosis_suite() -> Suite:
         "gate": {"pass_rate": 1.0, "canary": 0.1, "max_regressions": 0},
         "request": {"temperature": 0, "max_tokens": 200},
         "tools": TOOLS,
-        "specs": [SPEC_V1, SPEC_V2],
+        "specs": [SPEC_V1, SPEC_V2],  # for `prove`, `course_lab` adds V3
         "cases": FIXTURES,
     }
 
@@ -6091,7 +6097,7 @@ class MessagesPrompt(Prompt):
         slots = slots_of(self.spec)
         self.variable_slots = [slot for slot in slots if slot not in LAB_SLOTS]
         times_examples = slots.count("spec.examples")
-        self.count_tokens("\n".join(all_texts), times_examples, slots.count("spec.schema"))
+        self.share_tokens("\n".join(all_texts), times_examples, slots.count("spec.schema"))
 
     def split(self, content: str) -> list[str]:
         """Fill the slots of the spec's own pieces, and cut the text at the others."""
