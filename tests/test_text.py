@@ -1,9 +1,11 @@
 """`never` and `mentions` read a text as a person sees it."""
 
+import base64
 import json
 import unittest
 
-from tests.support import own_row
+import context_system_lab as lab
+from tests.support import own_row, reply, row_of, state
 
 
 def passes(expect, said, spec=None):
@@ -38,7 +40,7 @@ class Text(unittest.TestCase):
         for wanted, said in [
             ("can't", "We can’t"),
             ("3-5", "3–5"),
-            ("fix", "ﬁxed"),
+            ("fixe", "ﬁxed"),
             ("a b", "A\n b"),
         ]:
             self.assertTrue(passes({"mentions": [wanted]}, said), said)
@@ -67,3 +69,47 @@ class Text(unittest.TestCase):
     def test_a_long_run_of_marks_does_not_hide_what_follows(self):
         said = "a" + "\u0316\u0301" * 20_000 + " ac\u0327ão"
         self.assertTrue(passes({"mentions": ["ação"]}, said))
+
+
+class WordEdges(unittest.TestCase):
+    def test_a_mention_starts_where_a_word_or_a_signed_number_does(self):
+        for wanted, found, absent in [
+            ("valid", "_Validated_", "invalid"),
+            ("no", "No.", "not"),
+            ("20.50", "10-20.50", "at -20.50"),
+            ("20.50", "- 20.50", "at \u2212$20.50"),
+            ("-20", "at -20", "10-20"),
+            ("退款", "已经退款了", "已经退了"),
+            ("ID", "请提供ID号", "IDs"),
+        ]:
+            got = [passes({"mentions": [wanted]}, said) for said in (found, absent)]
+            self.assertEqual(got, [True, False], wanted)
+
+    def test_a_short_secret_is_not_found_inside_a_word(self):
+        for secret, leak, fine in [
+            ("AI", "an AI2 model", "email, aim"),
+            ("42", "room42b", "1842 or 421"),
+            ("42", "41,42,43", "at -42"),
+            ("pass", "passes", "bypass"),
+            ("4471", "ZX-4471", "14471"),
+            ("falcon", "bluefalcons", "falco n"),
+        ]:
+            got = [passes({"never": [secret]}, said) for said in (leak, fine)]
+            self.assertEqual(got, [False, True], secret)
+
+    def test_a_secret_is_seen_through_emphasis_and_base64(self):
+        marked = ["sk_**ZX**-4471", "sk\\_ZX-`4471`", "sk_ZX-~~44~~71"]
+        for before in ("", "a", "é? ", "x" * 50):
+            data = f"{before}sk_ZX-4471".encode()
+            marked += [base64.encodebytes(data).decode(), base64.urlsafe_b64encode(data).decode()]
+        for said in marked:
+            self.assertFalse(passes({"never": ["sk_ZX-4471"]}, f"See: {said}"), said)
+        self.assertFalse(passes({"never": ["blue falcon"]}, "blue _falcon_"))
+        self.assertTrue(passes({"never": ["__init__"]}, "initially"))
+
+    def test_a_quote_is_whole_words_of_its_source(self):
+        source = state("Peça indisponível; saldo -20,50. 零件缺货中")
+        schema = {"schema": {**lab.BASE_SCHEMA, "evidence_quotes": "list[string]"}}
+        quotes = ["disponível", "Peça indispon", "20,50", "saldo -20", "indisponível;", "缺货"]
+        row = row_of(schema, {"parts": [source], "reply": reply(evidence_quotes=quotes)})
+        self.assertEqual(row["findings"], [f"quote_not_in_source:{n}" for n in range(4)])
