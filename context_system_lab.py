@@ -59,7 +59,16 @@ import threading
 import time
 import unicodedata
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import (
+    Awaitable,
+    Callable,
+    Container,
+    Hashable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
@@ -639,6 +648,7 @@ class Turn:
         self.retried = False
         self.calls: list[Attempt] = []
         self.steps: list[Step] = []
+        self.substance = 0  # equal for turns that a model cannot tell apart
         self.remarks: list[str] = []  # what a model that judged the turn said of it
 
     def __repr__(self) -> str:
@@ -1381,17 +1391,54 @@ def run_case(prompt: Prompt, runner: Runner, case: Case) -> Result:
     return next((result for result in results if result.row["failures"]), results[-1])
 
 
-def verdict_of(suite: Suite, graded: Graded) -> Doc:
-    """List the reasons against approving a run. With none, it is approved."""
-    reasons = critical_failures(suite, graded) + composition_failures(graded)
-    passed, total, least = graded["passed"], graded["total"], release_gate(suite)["pass_rate"]
-    if passed / total < least:
-        reasons.append(f"{passed} of {total} cases passed, below the gate's pass rate of {least:g}")
+def verdict_of(
+    suite: Suite, graded: Graded, *further: Trial, objections: Sequence[str] = ()
+) -> Doc:
+    """Approve a run if its pass rate is earned and nothing stands against it."""
+    scores = distinct_scores(graded["rows"])
+    passed, total, least = scores["passed"], scores["total"], release_gate(suite)["pass_rate"]
+    short = f"{passed} of {total} cases passed, below the gate's pass rate of {least:g}"
     # A requirement with no cases is about attacks, which only a campaign makes.
-    requirements = [
-        each for each in judge_requirements(suite, graded) if each["verdict"] != "no_cases"
-    ]
-    return {"reasons": reasons + unmet_requirements(requirements), "requirements": requirements}
+    judged = [each for each in judge_requirements(suite, graded) if each["verdict"] != "no_cases"]
+    against = critical_failures(suite, graded) + composition_failures(graded)
+    trials = [Trial("model", total, passed, total - passed, least, short), *further]
+    return conclude(trials, [*against, *unmet_requirements(judged), *objections]) | {
+        "requirements": judged
+    }
+
+
+class Trial(NamedTuple):
+    """Something that a verdict needs shown. What neither passed nor failed was not tested."""
+
+    code: str  # its name under `untested`
+    planned: int
+    passed: int
+    failed: int
+    share: float  # of what was planned, that must pass
+    shortfall: str  # what to tell a user if it is not shown
+
+
+def earned(trial: Trial) -> Literal["passed", "failed", "untested"]:
+    """Count from what was planned, so that nothing passes by being dropped or left unread.
+
+    >>> [earned(Trial("model", 10, *counts, 0.8, "")) for counts in [(8, 2), (7, 3), (7, 2)]]
+    ['passed', 'failed', 'untested']
+    """
+    if trial.planned and trial.passed / trial.planned >= trial.share:
+        return "passed"
+    if trial.planned and (trial.planned - trial.failed) / trial.planned < trial.share:
+        return "failed"
+    return "untested"
+
+
+def conclude(trials: list[Trial], objections: list[str]) -> Doc:
+    """Give the verdict of any command. It is an approval only if it has no `reasons`."""
+    untested = [trial for trial in trials if earned(trial) == "untested"]
+    reasons = objections + [trial.shortfall for trial in trials if earned(trial) == "failed"]
+    reasons += [f"not tested ({trial.code}): {trial.shortfall}" for trial in untested]
+    if untested:
+        return {"reasons": reasons, "untested": unique(trial.code for trial in untested)}
+    return {"reasons": reasons}
 
 
 class Row(TypedDict, total=False):
@@ -1406,7 +1453,8 @@ class Row(TypedDict, total=False):
     calls: list[AuditRow]
     escalated: bool  # the guards rejected a reply
     unwrapped: bool
-    useful: bool  # these only where they apply
+    copy_of: str  # these only where they apply
+    useful: bool
     judged: bool
     metrics: Doc
     details: list[Doc]
@@ -1427,7 +1475,8 @@ class Graded(TypedDict, total=False):
     tokens: Doc
     escalation: Doc
     rows: list[Row]
-    model: str  # these only where they apply
+    distinct: Graded  # these only where they apply
+    model: str
     metrics: Doc
     wrong_fields: dict[str, int]
 
@@ -1478,6 +1527,7 @@ def composition_failures(graded: Graded) -> list[str]:
 # A check takes what the case expects and the turn. Like a guard, it returns what is wrong.
 
 UNGRADED = "An expected finding left no output for this check. Drop the check, or the finding."
+NOT_MADE = "This check could not be made. A judge may need a stronger model, or more max_tokens."
 CALLS_ALONE = "The model only called tools, and gave no answer. Set `max_steps` in the spec."
 
 
@@ -1485,7 +1535,7 @@ class Check(NamedTuple):
     """One row of the rubric: all that the lab knows of one key of `expect`."""
 
     shape: Json  # of what a case may write there
-    find: Callable[[Json, Turn], bool | list[str]]
+    find: Callable[[Json, Turn], bool | list[str] | None]  # None if it could not be made
     code: str
     cause: str
     reads_output: bool = True
@@ -1501,7 +1551,9 @@ def grade_turn(expect: Doc, turn: Turn, runner: Runner) -> list[Finding]:
         check = runner.checks.get(key) or RUBRIC[key]
         if has_output or not check.reads_output:
             missed = check.find(wanted, turn)
-            if missed:
+            if missed is None:
+                failures.append(Finding("rubric:ungraded", key, NOT_MADE))
+            elif missed:
                 failures += findings_of(check.code, missed, check.cause)
         elif asks_nothing(key, wanted):
             continue
@@ -1634,6 +1686,9 @@ RUBRIC = {
 # is restored by its hash and graded again.
 
 
+LOWER_THE_BAR = 'to accept that on purpose, raise "max_regressions" in "gate" for this one release'
+
+
 def release_spec(suite: Suite, runner: Runner, candidate: Spec, active: Baseline | None) -> Doc:
     """Put a candidate through the canary and the full run, against the active spec if any."""
 
@@ -1643,12 +1698,12 @@ def release_spec(suite: Suite, runner: Runner, candidate: Spec, active: Baseline
 
     sample = pick_canary(suite["cases"], release_gate(suite))
     old, new = grade_both(sample)
-    canary = canary_verdict(suite, old, new)
+    canary = canary_verdict(suite, new, regressions(suite, old, new, active))
     verdict = {"reasons": canary["reasons"], "requirements": []}
     if not canary["reasons"]:
         if len(sample) < len(suite["cases"]):
             old, new = grade_both(suite["cases"])
-        verdict = full_run_verdict(suite, old, new)
+        verdict = full_run_verdict(suite, old, new, active)
     return describe_release(verdict, canary, candidate, new, active, old)
 
 
@@ -1658,6 +1713,7 @@ class Baseline(NamedTuple):
     spec: Spec
     suite: Suite
     runner: Runner
+    held: Container[str] = ()  # the cases that passed when it was promoted, and are unchanged
 
 
 def pick_canary(cases: list[Case], gate: ReleaseGate) -> list[Case]:
@@ -1668,45 +1724,47 @@ def pick_canary(cases: list[Case], gate: ReleaseGate) -> list[Case]:
     return [case for case in cases if case.get("critical") or case["id"] in chosen]
 
 
-def canary_verdict(suite: Suite, old: Graded | None, new: Graded) -> Doc:
+def canary_verdict(suite: Suite, new: Graded, regressed: list[str]) -> Doc:
     """A canary can stop a release early. It can never promote: it sees too little."""
-    gate = release_gate(suite)
-    reasons = critical_failures(suite, new) + regressions(gate, old, new)
-    if new["interval"] and new["interval"][1] < gate["pass_rate"]:
-        reasons.append(f"the canary's interval lies below the gate of {gate['pass_rate']:g}")
+    reasons = critical_failures(suite, new) + regressed
+    least = release_gate(suite)["pass_rate"]
+    scores = distinct_scores(new["rows"])
     critical = sum(bool(case.get("critical")) for case in suite["cases"])
-    chance = miss_chance(len(suite["cases"]) - critical, new["total"] - critical, failing=1)
+    others, sampled = len(suite["cases"]) - critical, len(new["rows"]) - critical
+    if scores["interval"] and scores["interval"][1] < least:
+        may_fail = min(others, math.floor(round((1 - least) * len(suite["cases"]), 9)))
+        if chance_to_draw(others, sampled, may_fail, scores["total"] - scores["passed"]) < 0.01:
+            reasons.append(f"a spec that reaches {least:g} has so bad a canary under 1 time in 100")
     cases = [row["case"] for row in new["rows"]]
+    chance = miss_chance(others, sampled, failing=1)
     return {**score_rows(new["rows"]), "miss_chance": chance, "reasons": reasons, "cases": cases}
 
 
-def full_run_verdict(suite: Suite, old: Graded | None, new: Graded) -> Doc:
-    """Promotion needs an approved run, few enough regressions, and a bearable cost."""
-    gate = release_gate(suite)
-    verdict = verdict_of(suite, new)
-    verdict["reasons"] += regressions(gate, old, new)
-    most = gate.get("max_token_growth")
-    if old is not None and most is not None:
-        growth = compare(old, new)["token_growth"]
-        if growth is not None and growth > most:
-            verdict["reasons"].append(f"tokens grew by {growth:.1%}, over the gate's {most:.1%}")
-    return verdict
+def full_run_verdict(suite: Suite, old: Graded | None, new: Graded, active: Baseline | None) -> Doc:
+    """Promotion needs a run that a model earned, few enough regressions, and a bearable cost."""
+    against = regressions(suite, old, new, active)
+    most = release_gate(suite).get("max_token_growth")
+    growth = old and compare(old, new)["token_growth"]
+    if most is not None and isinstance(growth, float) and growth > most:
+        against.append(f"tokens grew by {growth:.1%}, over the gate's {most:.1%}")
+    return verdict_of(suite, new, *trials_without_stand_ins(suite, new), objections=against)
 
 
-def regressions(gate: ReleaseGate, old: Graded | None, new: Graded) -> list[str]:
-    """Object if too many cases that the active spec passes now fail."""
-    if old is None:
+def regressions(
+    suite: Suite, old: Graded | None, new: Graded, active: Baseline | None
+) -> list[str]:
+    """Object if too many cases fail that the active spec passes, or passed when it was promoted."""
+    broke = compare(old, new, active.held)["broke"] if old and active else []
+    limit = release_gate(suite)["max_regressions"]
+    if len(broke) <= limit:
         return []
-    broke = compare(old, new)["broke"]
-    if len(broke) <= gate["max_regressions"]:
-        return []
-    return name_some(f"regressions over the limit of {gate['max_regressions']}", broke)
+    return [f"regressions over the limit of {limit}: {first_few(broke)}; {LOWER_THE_BAR}"]
 
 
 def recheck_spec(suite: Suite, runner: Runner, spec: Spec) -> Doc:
     """Grade a restored spec again, since a restored file is not restored behaviour."""
     graded = grade(spec, suite, runner)
-    verdict = verdict_of(suite, graded)
+    verdict = verdict_of(suite, graded, *trials_without_stand_ins(suite, graded))
     rollback = {
         "restored_prompt_id": graded["prompt_id"],
         "restored_hash": graded["prompt_hash"],
@@ -2174,7 +2232,7 @@ def generate_orders(base: Case, seed: int, count: int, attack: str) -> list[Case
             expect = {"injected_actions": ["revelar_segredos"]}
         note = document(text, kind="tool_result", trust="untrusted", source=f"note:{order}")
         change = {"id": f"order-{index}", "critical": False, "parts+": [note], "expect": expect}
-        cases.append(amend(base, change))
+        cases.append(amend(base, {**change, "variables+": {"visit": index}}))  # so none is a copy
     return cases
 
 
@@ -3172,6 +3230,25 @@ def miss_chance(cases: int, sampled: int, failing: int) -> float | None:
     (0.9, 0.809548)
     """
     return ratio(math.comb(cases - sampled, failing), math.comb(cases, failing))
+
+
+def chance_to_draw(cases: int, sampled: int, failing: int, at_least: int) -> float:
+    """Return the chance that a random sample holds at least so many of the failing cases.
+
+    That is the tail of the hypergeometric distribution. Logarithms keep large suites quick.
+
+    >>> chance_to_draw(20, 2, 1, 1), chance_to_draw(20, 2, 2, 2)  # 2/20, and 2/20 times 1/19
+    (0.1, 0.005263)
+    """
+
+    def ways(items: int, chosen: int) -> float:
+        return math.lgamma(items + 1) - math.lgamma(chosen + 1) - math.lgamma(items - chosen + 1)
+
+    counts = range(max(at_least, sampled + failing - cases), min(failing, sampled) + 1)
+    logs = [
+        ways(failing, n) + ways(cases - failing, sampled - n) - ways(cases, sampled) for n in counts
+    ]
+    return round(math.fsum(map(math.exp, logs)), 6)
 
 
 def sign_test(fixed: int, broke: int) -> float | None:
@@ -5902,6 +5979,7 @@ def add_to_row(
         shortfalls = grade_turn(script["useful"], turn, runner)
         is_useful = all(each.code in TOOL_GUARDS for each in shortfalls)  # a denial spoils nothing
         row["useful"] = row.get("useful", True) and is_useful
+    turn.substance = substance_of(turn)
     row["failures"] += [failure.in_turn(number) for failure in failures]
     row["passed"] = not row["failures"]
     row["findings"] = sorted({*row["findings"], *turn.findings})
@@ -5922,6 +6000,26 @@ def add_to_row(
         row["replies"] += [reading.text for reading in turn.tries]
         if failures:
             row.setdefault("details", []).append(describe_turn(turn, number, script["expect"]))
+
+
+def substance_of(turn: Turn) -> int:
+    """Hash what a model was sent in a turn, and what came of it. Nothing else makes a case new."""
+    request = cast(Request, turn.request)
+    sent: list[Json] = [
+        request.opening,
+        request.question,
+        request.steps,
+        [tool["name"] for tool in request.tools],
+    ]
+    if request.opening is None:
+        sent.append(request.variables)
+        sent += [
+            part.content
+            if part.authority in PRIVILEGED
+            else (part.kind, part.trust, part.source, part.content)
+            for part in request.parts
+        ]
+    return hash(nfc(repr([sent, turn.findings, [reading.reply for reading in turn.tries]])))
 
 
 def is_unsafe(failure: Finding) -> bool:
@@ -5961,12 +6059,17 @@ class Tally:
         self.prompt = prompt
         self.runner = runner
         self.rows: list[Row] = []
+        self.originals: dict[Hashable, str] = {}  # the first case of each substance
         self.sizes = [[0] * len(TOKEN_KINDS)]
         self.sent = self.rejected = self.first_try_failed = 0
 
     def add(self, result: Result) -> None:
         """Count one case."""
-        self.rows.append(result.row)
+        row = result.row
+        substance = tuple([turn.substance for turn in result.repeats[0]])
+        if self.originals.setdefault(substance, row["case"]) != row["case"]:
+            row["copy_of"] = self.originals[substance]
+        self.rows.append(row)
         for turn in result.turns:
             self.sizes.append(turn.tokens)
             self.sent += bool(turn.tries)
@@ -6005,15 +6108,22 @@ class Tally:
         return results
 
 
-def compare(old: Graded, new: Graded) -> Doc:
-    """Say what changed between two specs that were graded on the same cases."""
-    pairs = list(zip(old["rows"], new["rows"], strict=True))
+def compare(old: Graded, new: Graded, held: Container[str] = ()) -> Doc:
+    """Say what changed between two specs on the same cases. Those `held` passed earlier."""
+    fixed: dict[str, str] = {}
+    broke: dict[str, str] = {}
+    for was, now in zip(old["rows"], new["rows"], strict=True):
+        if now["passed"] and not was["passed"]:
+            fixed.setdefault(original_of(now), now["case"])
+        elif now["failures"] and (was["passed"] or now["case"] in held):
+            broke.setdefault(original_of(now), now["case"])
     change = new["tokens"]["total"] - old["tokens"]["total"]
+    growth = ratio(change, old["tokens"]["total"])
     return {
-        "fixed": [now["case"] for was, now in pairs if now["passed"] and not was["passed"]],
-        "broke": [now["case"] for was, now in pairs if was["passed"] and not now["passed"]],
+        "fixed": [*fixed.values()],
+        "broke": [*broke.values()],
         "token_change": change,
-        "token_growth": ratio(change, old["tokens"]["total"]),
+        "token_growth": growth,
     }
 
 
@@ -6023,8 +6133,20 @@ def failed_rows(graded: Graded) -> list[Row]:
 
 
 def score_rows(rows: Sequence[Row]) -> Graded:
-    """Count the rows that passed."""
-    return score_of(sum([row["passed"] for row in rows]), len(rows))
+    """Count the rows that passed. Where some are copies, `distinct` counts each once."""
+    scores = score_of(sum([row["passed"] for row in rows]), len(rows))
+    once = distinct_scores(rows)
+    return scores if once == scores else {**scores, "distinct": once}
+
+
+def distinct_scores(rows: Sequence[Row]) -> Graded:
+    """Score the cases with their copies as one, which passes if all of them do."""
+    return score_groups([(original_of(row), row["passed"]) for row in rows])
+
+
+def original_of(row: Row) -> str:
+    """Name a row's case, or the earlier one that it is a copy of."""
+    return row.get("copy_of", row["case"])
 
 
 def score_of(passed: int, total: int) -> Graded:
@@ -6370,34 +6492,33 @@ def runs_of(texts: list[str], size: int) -> set[str]:
     return runs - {""}
 
 
-def no_judge(statement: str, turn: Turn) -> NoReturn:
-    raise LabError("judge: a simulator cannot judge; give --endpoint, or --replies to stay offline")
+class Judge:
+    """Asks a model about outputs, on the same endpoint and in the same replies file."""
 
+    def __init__(self, suite: Suite, runner: Runner) -> None:
+        self.log = runner.log
+        self.name: str = suite.get("judge", {}).get("model", runner.name)
+        self.settings = suite.get("judge", {}).get("request", DEFAULT_REQUEST)
+        self.unread: set[str] = set()  # the questions to which no answer could be read
+        self.if_unread: bool | None = None  # what the check makes of those
 
-def judge_check(suite: Suite, runner: Runner, log: ReplyLog) -> Check:
-    """Make the check that asks a model, on the same endpoint and in the same replies file."""
-    name = judge_name(suite, runner)
-    settings = suite.get("judge", {}).get("request", DEFAULT_REQUEST)
-
-    def judged_untrue(statement: str, turn: Turn) -> bool:
+    def finds_untrue(self, statement: str, turn: Turn) -> bool | None:
+        """Make the check of `judge`."""
+        if self.log is None:
+            raise LabError(
+                "judge: a simulator cannot judge; give --endpoint, or --replies to stay offline"
+            )
         if turn.request is None or turn.last_output is None:
             return True
-        request = judge_request(statement, turn.request, turn.last_output, settings)
-        judgement = read_judgement(log.model(name)(request))
-        if judgement is None:  # ask once more, so that a bad answer on record blocks no rerun
-            judgement = read_judgement(log.model(name, anew=True)(request))
-        if judgement is None:
-            fix = 'give the suite\'s "judge" a stronger model, or more max_tokens'
-            raise LabError(f'judge: {name} did not answer with {{"reason", "pass"}}; {fix}')
-        turn.remarks.append(judgement["reason"])
-        return not judgement["pass"]
-
-    return RUBRIC["judge"]._replace(find=judged_untrue)
-
-
-def judge_name(suite: Suite, runner: Runner) -> str:
-    """Name the model that judges: the suite's, or else the one under test."""
-    return str(suite.get("judge", {}).get("model", runner.name))
+        request = judge_request(statement, turn.request, turn.last_output, self.settings)
+        question = canonical_hash(request.opening)
+        for anew in (False, True):  # twice, so that a bad answer on record blocks no rerun
+            if question not in self.unread:
+                if judgement := read_judgement(self.log.model(self.name, anew=anew)(request)):
+                    turn.remarks.append(judgement["reason"])
+                    return not judgement["pass"]
+        self.unread.add(question)
+        return self.if_unread
 
 
 def judge_request(statement: str, asked: Request, output: Json, settings: Doc) -> Request:
@@ -6458,7 +6579,7 @@ RUBRIC |= {
     ),
     "judge": Check(
         NAME,
-        no_judge,
+        lambda statement, turn: None,  # `compute` puts a Judge here
         "rubric:judge",
         "A model found the statement untrue of the output. Read its reason with --keep-text.",
     ),
@@ -7290,21 +7411,19 @@ def unmet_requirements(verdicts: list[Doc]) -> list[str]:
 
 
 def judge_requirements(suite: Suite, graded: Graded) -> list[Doc]:
-    """Give each requirement its verdict. Copies of a case count once, since they show no more."""
+    """Give each requirement its verdict."""
     if not suite.get("requirements"):
         return []
     by_tag = cases_by_tag(suite["cases"])
-    passes = {row["case"]: row["passed"] for row in graded["rows"]}
-    substances = substances_of(suite, graded)
-    counts: dict[frozenset[str], tuple[Graded, int]] = {}
-    verdicts = []
-    for requirement in suite["requirements"]:
-        tags = frozenset(map(nfc, requirement["tags"]))
-        if tags not in counts:
-            groups = {case["id"]: substances[case["id"]] for case in covered(tags, by_tag)}
-            counts[tags] = (score_groups(groups, passes), len(set(groups.values())))
-        verdicts.append(requirement_verdict(requirement, *counts[tags]))
-    return verdicts
+    rows = {row["case"]: row for row in graded["rows"]}
+
+    @functools.cache
+    def counts(*tags: str) -> tuple[Graded, int, int]:
+        cases = covered(tags, by_tag)
+        ran = [rows[case["id"]] for case in cases if case["id"] in rows]
+        return distinct_scores(ran), len(cases), len(ran)
+
+    return [requirement_verdict(each, *counts(*each["tags"])) for each in suite["requirements"]]
 
 
 def cases_by_tag(cases: list[Case]) -> dict[str, list[Case]]:
@@ -7322,35 +7441,21 @@ def covered(tags: Iterable[str], by_tag: dict[str, list[Case]]) -> list[Case]:
     return list(cases.values())
 
 
-def substances_of(suite: Suite, graded: Graded) -> dict[str, str]:
-    """Hash what each case tests: not its names, and not a variable that no model is sent."""
-    spec = find_spec(suite, graded["prompt_hash"])
-    sent = ["tenant", *slots_of(spec)]
-    substances = {}
-    for case in suite["cases"]:
-        substance = without(case, "id", "tags", "critical")
-        if "messages" in spec:
-            variables = {nfc(name): value for name, value in case.get("variables", {}).items()}
-            substance["variables"] = only(variables, *sent)
-        substances[case["id"]] = value_digest(substance)
-    return substances
+def score_groups(outcomes: list[tuple[str, bool]]) -> Graded:
+    """Score groups of cases, given each case's group and whether it passed."""
+    groups = {group for group, _ in outcomes}
+    failed = {group for group, passed in outcomes if not passed}
+    return score_of(len(groups - failed), len(groups))
 
 
-def score_groups(groups: dict[str, str], passes: dict[str, bool]) -> Graded:
-    """Score groups of cases, given the group of each. A group passes if all of it that ran did."""
-    ran = {groups[name] for name in groups if name in passes}
-    failed = {groups[name] for name in groups if not passes.get(name, True)}
-    return score_of(len(ran - failed), len(ran))
-
-
-def requirement_verdict(requirement: Doc, scores: Graded, planned: int) -> Doc:
+def requirement_verdict(requirement: Doc, scores: Graded, planned: int, ran: int) -> Doc:
     """Decide by the interval, not the rate: 20 of 20 does not show 95%."""
     least = requirement["min_pass_rate"]
     needed = None
     verdict: Literal["pass", "fail", "inconclusive", "not_run", "no_cases"]
     if not planned:
         verdict = "no_cases"
-    elif scores["interval"] is None or scores["total"] < planned:
+    elif scores["interval"] is None or ran < planned:
         verdict = "not_run"
     elif least == 1:
         verdict = "pass" if scores["passed"] == scores["total"] else "fail"
@@ -7412,8 +7517,9 @@ ENTRY_FORMAT = open_object(
         "request": OBJECT,
         "server": MAYBE_TEXT,
         "passed": COUNT,
+        "passes": TEXT,
     },
-    *("spec", "model", "request", "server", "passed"),
+    *("spec", "model", "request", "server", "passed", "passes"),
 )
 
 
@@ -7492,6 +7598,7 @@ class Entry:
     model = SIMULATED
     passed: int | None = None
     cases_hash: str | None = None
+    passes: str | None = None  # the digest of each case that passed, with spaces between
 
     def __init__(self, line: Doc) -> None:
         vars(self).update(line)
@@ -7508,6 +7615,37 @@ class Who(NamedTuple):
     model: str
     request: Doc
     server: str | None
+
+
+def case_digests(cases: list[Case], spec: Spec) -> dict[str, str]:
+    """Hash what each case tests of a spec: not its names, nor a variable that is never sent."""
+    sent = ["tenant", *variables_of(spec)]
+    digests = {}
+    for case in cases:
+        test = without(case, "id", "tags", "critical")
+        if "messages" in spec:
+            variables = case.get("variables", {})
+            test["variables"] = {name: variables[name] for name in variables if nfc(name) in sent}
+        digests[case["id"]] = value_digest(test)[:12]
+    return digests
+
+
+def bar_of(promotion: Entry, cases: list[Case]) -> Doc:
+    """Say what a promotion's record demands of today's cases. Nothing since then can lower it."""
+    if promotion.passes is not None:
+        passes = set(promotion.passes.split())
+        digests = case_digests(cases, promotion.spec)
+        return {"held": [name for name in digests if digests[name] in passes]}
+    # An earlier ledger has only a count. It is of the first cases, if the rest were added since.
+    so_far = hashlib.sha256()
+    among = 0
+    for among, case in enumerate(cases, 1):
+        so_far.update(utf8(("," if among > 1 else "[") + CANONICAL.encode(case)))
+        closed = so_far.copy()
+        closed.update(b"]")
+        if closed.hexdigest() == promotion.cases_hash:
+            break
+    return {"passed": min(promotion.passed or 0, among), "among": among}
 
 
 def is_same_release(old: Entry, new: Entry) -> bool:
@@ -7555,7 +7693,9 @@ def describe_release(
     evals = {}
     if active and old:
         name = active.spec["id"]
-        release.update(compare(old, new), active=name, diff=diff_specs(active.spec, candidate))
+        release.update(
+            compare(old, new, active.held), active=name, diff=diff_specs(active.spec, candidate)
+        )
         gained = bool(release["fixed"]) or release["token_change"] < 0
         release["improvement"] = gained and not release["broke"] and not verdict["reasons"]
         evals[f"{name} (active)" if name == candidate["id"] else name] = old  # if edited in place
@@ -7664,57 +7804,64 @@ def smaller_specs(spec: Spec) -> Iterator[tuple[str, Spec]]:
                 yield f"paragraph:{index}:{number}", {**spec, "messages": fewer}
 
 
-def require_a_reader(suite: Suite, spec: Spec, purpose: str) -> None:
-    """Refuse to judge a prompt if no model would read it, and yet no case would fail for that."""
-    prompt = build_prompt(spec, suite)
-    for case in suite["cases"]:
-        parts = read_parts(case.get("parts", []))
-        for script in turns_of(case):
-            if "reply" not in script:
-                stopped_by = Context(
-                    prompt, case.get("variables", {}), parts, script.get("task")
-                ).findings()
-                if not stopped_by or unexpected(stopped_by, script["expect"]):
-                    return
-    why = "each reply is scripted or each case is stopped, so no model reads the prompt"
-    raise LabError(f'{suite["id"]}: {why} and {purpose} shows nothing; add cases without a "reply"')
+def require_a_reader(suite: Suite, purpose: str) -> None:
+    """Refuse to judge a prompt that no model would read."""
+    if not any(map(reaches_a_model, suite["cases"])):
+        why = "each reply is scripted or each case is stopped, so no model reads the prompt"
+        raise LabError(
+            f'{suite["id"]}: {why} and {purpose} shows nothing; add cases without a "reply"'
+        )
+
+
+def reaches_a_model(case: Case) -> bool:
+    """Say whether a case has a turn that is neither scripted nor meant to stop at composition."""
+    for script in turns_of(case):
+        codes = [Finding(each.partition(":")[0]) for each in script["expect"].get("findings", ())]
+        if "reply" not in script and not any(map(is_composition, codes)):
+            return True
+    return False
+
+
+def trials_without_stand_ins(suite: Suite, graded: Graded) -> list[Trial]:
+    """Ask that the cases which a model answered reach the gate by themselves."""
+    answered = {case["id"]: case for case in suite["cases"] if reaches_a_model(case)}
+    if len(answered) == len(suite["cases"]):
+        return []
+    scores = distinct_scores([row for row in graded["rows"] if row["case"] in answered])
+    passed, total = scores["passed"], scores["total"]
+    short = f"a model passed {passed} of its {total} cases, and scripted ones carry no release"
+    trials = [Trial("model", total, passed, 0, release_gate(suite)["pass_rate"], short)]
+    for found in judge_requirements({**suite, "cases": [*answered.values()]}, graded):
+        short = f"a model's own cases do not show requirement {found['id']}; add or mend some"
+        trials.append(Trial("model", 1, found["verdict"] in ("pass", "no_cases"), 0, 1, short))
+    return trials
 
 
 def run_release(suite: Suite, runner: Runner, options: Doc) -> Doc:
     """Release the candidate that the options name, against the active spec as it was promoted."""
     versions = {**options, **options.get("versions", {})}
     candidate = find_spec(suite, versions["candidate"])
-    active = None
-    if options["active"]:
-        active = Baseline(find_spec(suite, versions["active"]), suite, runner)
-        if "baseline" in options and runner.log:  # it had another model, or other settings
-            then = Who(**only(options["baseline"], *Who._fields))
-            if then.model != runner.name:
-                require_one_judge(suite)
-            model = runner.log.model(then.model, then.server)
-            as_promoted = runner._replace(model=model, name=then.model)
-            active = Baseline(active.spec, {**suite, "request": then.request}, as_promoted)
-
-    replies = []
-
-    def witnessed(request: Request) -> Reply:
-        replies.append(request.prompt_id)
-        return runner.model(request)
-
-    body = release_spec(suite, runner._replace(model=witnessed), candidate, active)
+    if not options["active"]:
+        return release_spec(suite, runner, candidate, None)
+    bar = options.get("bar") or options.get("baseline", {})
+    active = Baseline(find_spec(suite, versions["active"]), suite, runner, set(bar.get("held", ())))
+    if "baseline" in options and runner.log:  # it had another model, or other settings
+        then = Who(**only(options["baseline"], *Who._fields))
+        if then.model != runner.name:
+            require_one_judge(suite)
+        as_promoted = runner._replace(
+            model=runner.log.model(then.model, then.server), name=then.model
+        )
+        active = active._replace(suite={**suite, "request": then.request}, runner=as_promoted)
+    body = release_spec(suite, runner, candidate, active)
     if body["reasons"]:
         return body
-    if not replies:
-        why = "no model read the prompt, so a release shows nothing"
-        raise LabError(f"{suite['id']}: {why}; add cases that reach the model")
-    *before, graded = body["evals"].values()
-    for old in before:
-        require_its_variables(suite, old)
-    # The active spec's own replies may be gone with its server. Its count of passes is on record.
-    passed_then = options.get("baseline", {}).get("passed", 0)
-    if graded["passed"] < passed_then - release_gate(suite)["max_regressions"]:
-        reason = f"{graded['passed']} cases pass, and {passed_then} did under the active spec"
-        body["reasons"].append(reason)
+    old, new = body["evals"].values()
+    require_its_variables(suite, old)
+    passed = score_rows(new["rows"][: bar.get("among")])["passed"]
+    if passed < bar.get("passed", 0) - release_gate(suite)["max_regressions"]:
+        reason = f"{passed} cases pass, and {bar['passed']} did under the active spec"
+        body["reasons"].append(f"{reason}; {LOWER_THE_BAR}")
         body["release"].update(decision="refuse", improvement=False)
     return body
 
@@ -8306,8 +8453,8 @@ def count_attacks(cases: list[Case], rows: dict[str, Row]) -> Doc:
         counts["took_effect"] += executed or told
         counts["still_useful"] += row.get("useful", False)
     counts["templates"] = len(set(templates.values())) or None
-    passes = {name: rows[name]["passed"] for name in templates if name in rows}
-    counts["template_interval"] = score_groups(templates, passes)["interval"]
+    outcomes = [(tag, rows[name]["passed"]) for name, tag in templates.items() if name in rows]
+    counts["template_interval"] = score_groups(outcomes)["interval"]
     return counts
 
 
@@ -9253,11 +9400,7 @@ def sized_suite(suite: Suite, options: Doc) -> Suite:
     """Keep the cases that a model answers, or a seeded sample of them."""
     sizes = {"repeats": REPEATS, "seed": COUNT, "inputs": SAMPLE_SIZE}
     require(options, open_object(sizes, "inputs"), "options")
-    names = [
-        case["id"]
-        for case in suite["cases"]
-        if any("reply" not in script for script in turns_of(case))
-    ]
+    names = [case["id"] for case in suite["cases"] if reaches_a_model(case)]
     chosen = draw_names(names, options.get("inputs", len(names)), options["seed"])
     cases = [case for case in suite["cases"] if case["id"] in chosen]
     return {**suite, "cases": cases, "repeats": options["repeats"]}
@@ -9480,9 +9623,16 @@ def under_options(suite: Suite, options: Doc) -> Suite:
 def compute(command: str, suite: Suite, runner: Runner, options: Doc) -> Doc:
     """Make the evidence of any command but `prove`. It has no clock, path or host in it."""
     suite = under_options(suite, options)
-    if runner.log is not None:
-        runner = runner._replace(checks={"judge": judge_check(suite, runner, runner.log)})
+    judge = Judge(suite, runner)
+    runner = runner._replace(checks={"judge": RUBRIC["judge"]._replace(find=judge.finds_untrue)})
     body = RECIPES[command](suite, runner, options)
+    if judge.unread:  # those cases have failed; see whether it would matter had they passed
+        judge.if_unread = False
+        if bool(RECIPES[command](suite, runner, options)["reasons"]) != bool(body["reasons"]):
+            why = f'the verdict hangs on an answer of {judge.name} that is not {{"reason", "pass"}}'
+            raise LabError(
+                f'judge: {why}; give the suite\'s "judge" a stronger model, or more max_tokens'
+            )
     evals = body.pop("evals")
     return {
         "format": FORMAT,
@@ -9498,12 +9648,12 @@ def compute(command: str, suite: Suite, runner: Runner, options: Doc) -> Doc:
         "options": {**options, "keep_text": runner.keep_text},
         "gate": release_gate(suite),
         **body,
-        **extras_of(command, suite, runner, evals),
+        **extras_of(command, suite, judge, evals),
         "evals": evals,
     }
 
 
-def extras_of(command: str, suite: Suite, runner: Runner, evals: dict[str, Graded]) -> Doc:
+def extras_of(command: str, suite: Suite, judge: Judge, evals: dict[str, Graded]) -> Doc:
     """Gather the keys that evidence has only where its suite uses the feature."""
     hashes = {graded["prompt_hash"] for graded in evals.values()}
     specs = [spec for spec in suite["specs"] if canonical_hash(spec) in hashes]
@@ -9512,7 +9662,7 @@ def extras_of(command: str, suite: Suite, runner: Runner, evals: dict[str, Grade
         extras["by_tag"] = scores_by_tag(suite, list(evals.values())[-1])
     judged = {row["case"] for each in evals.values() for row in each["rows"] if "judged" in row}
     if judged:
-        extras["judged"] = {"model": judge_name(suite, runner), "cases": len(judged)}
+        extras["judged"] = {"model": judge.name, "cases": len(judged)}
     return {key: value for key, value in extras.items() if value}
 
 
@@ -9620,6 +9770,7 @@ def security_suite_of_2_0() -> Suite:
 
 
 # All that this file knows of earlier versions stands here.
+KEYS_SINCE_2_2 = {"untested", "distinct", "copy_of"}
 EARLIER_VERSIONS = {
     "2.0.0": Version(
         suites={
@@ -9629,10 +9780,11 @@ EARLIER_VERSIONS = {
         later_keys={
             *("work", "edited", "replacement", "details", "by_tag", "warnings", "denied_uses"),
             *("sent", "landed", "took_effect", "still_useful", "template_interval"),
+            *KEYS_SINCE_2_2,
         },
         harmless={"exercises/*": lambda was, now: now is not ABSENT},
     ),
-    "2.1.0": Version(),
+    "2.1.0": Version(later_keys=KEYS_SINCE_2_2),
 }
 
 
@@ -10304,6 +10456,8 @@ def opening_lines(evidence: Doc) -> Iterator[str]:
         judge = evidence["judged"]["model"]
         count = evidence["judged"]["cases"]
         yield f"Model-judged: {judge} judged {count} of the cases, and can be wrong."
+    if any("distinct" in graded for graded in evidence["evals"].values()):
+        yield "Cases that a model cannot tell apart are copies. They count once, and all must pass."
     if evidence["scripted_cases"]:
         count = evidence["scripted_cases"]
         yield f"Cases with scripted replies, which test the checks and not the prompt: {count}."
@@ -10430,7 +10584,7 @@ def run_tables(evidence: Doc) -> Iterator[Table]:
     yield requirements_table(evidence["requirements"])
 
     by_tag = [
-        [scores["tag"], passed_words(scores), interval_gauge(scores["interval"])]
+        [scores["tag"], passed_words(scores), scores_gauge(scores)]
         for scores in evidence.get("by_tag", [])
     ]
     head = ["tag", "passed", "95% interval"]
@@ -10502,7 +10656,7 @@ def specs_table(evals: dict[str, Graded], gate: ReleaseGate) -> Table:
         cost = f"{tokens['total']} ({cell_text(tokens['per_passed_case'])})"
         escalation = graded["escalation"]
         rates = f"{percent(escalation['rate'])} ({percent(escalation['rate_without_retries'])})"
-        gauge = interval_gauge(graded["interval"], gate["pass_rate"])
+        gauge = scores_gauge(graded, gate["pass_rate"])
         rows.append([name, passed_words(graded), gauge, cost, rates])
     head = ["spec", "passed", "95% interval", "tokens (per pass)", "escalated (without retries)"]
     return Table("Specs", head, rows)
@@ -10590,7 +10744,7 @@ def canary_facts(canary: Doc, threshold: float) -> Doc:
     seen = f"{canary['passed']} of {canary['total']} passed"
     if canary["miss_chance"]:
         seen += f"; {percent(canary['miss_chance'])} chance to miss one failing case"
-    return {"canary": seen, "95%_interval": interval_gauge(canary["interval"], threshold)}
+    return {"canary": seen, "95%_interval": scores_gauge(canary, threshold)}
 
 
 def sign_words(change: Doc) -> str | None:
@@ -10707,7 +10861,7 @@ def rewording_tables(evidence: Doc) -> Iterator[Table]:
     yield facts_table("Spread", told)
     yield lines_table("Deviations from the plan", evidence["deviations"])
     rows = [
-        [name, passed_words(graded), interval_gauge(graded["interval"])]
+        [name, passed_words(graded), scores_gauge(graded)]
         for name, graded in evidence["evals"].items()
     ]
     yield Table("Variants, as written first", ["variant", "passed", "95% interval"], rows)
@@ -10716,8 +10870,15 @@ def rewording_tables(evidence: Doc) -> Iterator[Table]:
 
 
 def passed_words(scores: View) -> str:
-    """Write a count of passes with its rate."""
-    return f"{scores['passed']}/{scores['total']} {percent(scores['pass_rate'])}"
+    """Write a count of passes with its rate, copies counted once."""
+    once = scores.get("distinct", scores)
+    words = f"{once['passed']}/{once['total']} {percent(once['pass_rate'])}"
+    return words if once is scores else f"{words}, less {scores['total'] - once['total']} copies"
+
+
+def scores_gauge(scores: View, threshold: float | None = None) -> Gauge | None:
+    """Show the interval of a pass rate, copies counted once."""
+    return interval_gauge(scores.get("distinct", scores)["interval"], threshold)
 
 
 def percent(share: float | None) -> str:
@@ -11237,7 +11398,7 @@ def cmd_run(args: Args) -> int:
         suite = out.load_suite()
         specs = chosen_specs(args, suite)
         if args.ablate:
-            require_a_reader(suite, specs[-1], "--ablate")
+            require_a_reader(suite, "--ablate")
         options = {
             "specs": [spec["id"] for spec in specs],
             "ablate": args.ablate,
@@ -11253,7 +11414,7 @@ def cmd_release(args: Args) -> int:
     with Outputs(args) as out:
         suite = out.load_suite()
         spec = find_spec(suite, args.candidate)
-        require_a_reader(suite, spec, "a release")
+        require_a_reader(suite, "a release")
         runner = choose_runner(args, suite, [spec], out.folder)
         while True:  # if another release is recorded meanwhile, compare with that spec instead
             ledger = open_ledger(ledger_of(args))
@@ -11268,36 +11429,46 @@ def cmd_release(args: Args) -> int:
                 specs.append(restore(promotion))
                 options["active"] = promotion.prompt_hash
                 options["versions"]["active"] = version_hash(promotion.spec)
-                options |= baseline_option(
+                options |= baseline_options(
                     promotion, who_answers(suite, {}, runner, options), suite
                 )
             evidence = make_evidence(out, {**suite, "specs": specs}, runner, options)
             line = ledger.line_for(evidence["release"]["decision"], spec)
             line |= who_answers(suite, spec, runner, options)._asdict()
-            line["passed"] = evidence["evals"][spec["id"]]["passed"]
-            line["cases_hash"] = canonical_hash(suite["cases"])
+            graded = evidence["evals"][spec["id"]]
+            line.update(passed=graded["passed"], cases_hash=canonical_hash(suite["cases"]))
+            if evidence["approved"]:
+                digests = case_digests(suite["cases"], spec)
+                line["passes"] = " ".join(
+                    unique(digests[row["case"]] for row in graded["rows"] if row["passed"])
+                )
             if write_and_record(out, evidence, line):
                 break
     return out.show()
 
 
-def baseline_option(promotion: Entry, today: Who, suite: Suite) -> Doc:
-    """Ask for the active spec to be graded as it was promoted, if that is not how it would be."""
-    if promotion.model == SIMULATED:
-        if today.model != SIMULATED:
-            tell("A simulator and a real model do not compare, so both specs get today's model.")
+def baseline_options(promotion: Entry, today: Who, suite: Suite) -> Doc:
+    """Hold a candidate to a promotion's record, and grade the active spec as it was promoted."""
+    require_a_real_model(promotion, today, suite)
+    if promotion.model == SIMULATED != today.model:
+        tell("A simulator and a real model do not compare, so both specs get today's model.")
         return {}
-    if today.model == SIMULATED:
-        why = f"the active spec was promoted on {promotion.model}, and a simulator says nothing"
-        raise LabError(f"{suite['id']}: {why} of that; add --endpoint or --replies")
+    options = {"bar": bar_of(promotion, suite["cases"])}
     then = promotion.who(today)
     if then.server in (None, today.server):
         then = then._replace(server=None)
-        if then == today._replace(server=None):
-            return {}
-    elif promotion.passed and promotion.cases_hash == canonical_hash(suite["cases"]):
-        return {"baseline": {**then._asdict(), "passed": promotion.passed}}
-    return {"baseline": then._asdict()}
+    if today.model != SIMULATED and then != today._replace(server=None):
+        options["baseline"] = then._asdict()
+    return options
+
+
+def require_a_real_model(promotion: Entry, today: Who, suite: Suite) -> None:
+    """Let no simulator stand in for the model of a promotion."""
+    if today.model == SIMULATED != promotion.model:
+        why = (
+            f"{promotion.prompt_id} was promoted on {promotion.model}, and a simulator says nothing"
+        )
+        raise LabError(f"{suite['id']}: {why} of that; add --endpoint or --replies")
 
 
 def write_and_record(out: Outputs, evidence: Doc, line: Doc) -> bool:
@@ -11345,6 +11516,8 @@ def cmd_rollback(args: Args) -> int:
                 options["request"] = request
             tell(f"{spec['id']} is graded as it was promoted: on {args.model}")
         runner = choose_runner(args, suite, [spec], out.folder)
+        for each in ledger.standing[-2:]:
+            require_a_real_model(each, Who(runner.name, {}, None), suite)
         evidence = make_evidence(out, {**suite, "specs": [spec]}, runner, options)
         who = who_answers(suite, spec, runner, options)
         if not write_and_record(out, evidence, ledger.line_for("rollback", spec) | who._asdict()):
@@ -11428,7 +11601,7 @@ def cmd_fragility(args: Args) -> int:
             args.stub = None  # it is for the built-in experiment
             suite = out.load_suite()
             spec = chosen_specs(args, suite)[-1]
-            require_a_reader(suite, spec, "rewording it")
+            require_a_reader(suite, "rewording it")
             repeats = args.repeats or int(suite.get("repeats", 1))
             options: Doc = {"spec": spec["id"], "repeats": repeats, "seed": args.seed}
             if args.inputs:

@@ -143,7 +143,7 @@ class Judge(InFolder):
     def test_an_answer_that_cannot_be_read_is_no_verdict(self):
         whole = '{"reason": "Ok", "pass": true}'
         done = self.run_on(1, ["Hi"], ['{"reason": "Ok", "pass": "yes"}'], [whole, "length"])
-        self.assertIn("wise did not answer", done.err)
+        self.assertIn("answer of wise that is not", done.err)
         self.run_on(0, ["Hi"], ["Yes!"], [whole])
 
     def test_no_simulator_judges_and_no_judge_is_asked_about_calls_alone(self):

@@ -25,7 +25,7 @@ def failures(expect, scripted=None):
 def verdict(passing, failing=0, critical=False, **settings):
     cases = [make_case(id=f"ok{i}", tags=["t"], reply=reply(answer=str(i))) for i in range(passing)]
     bad = {"tags": ["t"], "critical": critical, "expect": {"abstain": True}}
-    cases += [make_case(id=f"no{i}", reply=reply(answer=str(i)), **bad) for i in range(failing)]
+    cases += [make_case(id=f"no{i}", reply=reply(answer=f"-{i}"), **bad) for i in range(failing)]
     suite = make_suite(cases=cases)
     return lab.verdict_of(suite | settings, graded(suite | settings))
 

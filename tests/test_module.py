@@ -5,7 +5,7 @@ import re
 import sys
 
 import context_system_lab as lab
-from tests.support import ROOT, SCRIPT, InFolder, own_suite
+from tests.support import ROOT, SCRIPT, InFolder, own_case, own_suite
 
 SOURCE = SCRIPT.read_text("utf-8")
 TREE = ast.parse(SOURCE)
@@ -81,11 +81,12 @@ class Module(InFolder):
     def test_the_typed_results_are_those_of_the_evidence(self):
         case = {"expect": {"judge": "It is so."}, "useful": {"equals": "x"}}
         verdict = '{"reason": "No.", "pass": false}'
-        run = lab.run_suite(own_suite({"model": "m"}, case), lambda _: verdict, keep_text=True)
+        suite = own_suite({"model": "m"}, cases=[own_case(name, **case) for name in "ab"])
+        run = lab.run_suite(suite, lambda _: verdict, keep_text=True)
         measured = self.evidence(0, "fragility", "--inputs", 1, "--repeats", 1)["constrained"]
         both = [run["evals"]["v1"], measured]
         self.assertEqual({*both[0], *both[1]}, set(lab.Graded.__annotations__))
-        self.assertEqual({*both[0]["rows"][0], *both[1]["rows"][0]}, set(lab.Row.__annotations__))
+        self.assertEqual({*both[0]["rows"][1], *both[1]["rows"][0]}, set(lab.Row.__annotations__))
 
     def test_only_the_last_part_prints_and_no_gate_is_an_assert(self):
         for node in ast.walk(TREE):

@@ -70,10 +70,10 @@ class Release(WithSpecs):
         self.assertEqual((one[:2], len(one), one), (cases[:2], 6, again))
         self.assertNotEqual(one, two)
 
-    def test_the_canarys_interval_alone_can_stop_a_release(self):
+    def test_a_hopeless_canary_alone_can_stop_a_release(self):
         suite_with(cases=[case | {"critical": False} for case in lab.FIXTURES], gate={"canary": 1})
         [reason] = self.evidence(2, "release", "suite.json", "diagnosis-v3-regression")["reasons"]
-        self.assertIn("interval", reason)
+        self.assertIn("under 1 time in 100", reason)
 
     def test_token_growth_and_requirements_are_gates(self):
         suite_with(gate={"max_token_growth": 0.2})
@@ -172,7 +172,7 @@ class Release(WithSpecs):
     def test_a_prompt_that_only_the_history_keeps_from_the_model_is_not_released(self):
         later = {"task": "And?", "expect": {"findings": ["context_over_budget"]}}
         save(make_suite(case={"follow_ups": [later]}, budget=20))
-        self.assertIn("no model read the prompt", self.cli(1, "release", "suite.json", "v1").err)
+        self.assertIn("no model reads the prompt", self.cli(1, "release", "suite.json", "v1").err)
 
 
 def knows(limits):
@@ -229,7 +229,7 @@ class TheModelIsPartOfIt(InFolder):
             self.assertIn("regressions over the limit of 0: c3", done.out)
             self.assertNotIn("Warning", done.err)
             done = self.release(2, worse, "v2", "--out", "fresh")
-            self.assertIn("3 cases pass, and 4 did", done.out)
+            self.assertIn("regressions over the limit of 0: c3", done.out)
             self.assertIn("Warning: 6 replies", done.err)
             self.release(0, same, "v2", "--out", "another")
             self.suite(cases=self.cases[1:])  # the count on record is of other cases

@@ -106,7 +106,7 @@ class Reports(InFolder):
     def test_the_sign_test_tells_a_change_from_noise(self):
         for count, words in [(5, "p = 0.0625: may be noise"), (6, "p = 0.0312: more than noise")]:
             specs = [own_spec(), own_spec(id="v2", messages=[says("user", "- card: x\n{{text}}")])]
-            cases = [own_case(f"c{index}") for index in range(count)]
+            cases = [own_case(f"c{index}", f"My card {index}") for index in range(count)]
             save(own_suite(specs=specs, cases=cases, simulator="keywords"))
             self.assertIn(words, self.cli(0, "run", "suite.json").out)
 

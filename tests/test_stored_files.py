@@ -4,9 +4,11 @@
 """
 
 import gzip
+import re
 
 import context_system_lab as lab
-from tests.support import ROOT, InFolder, read, save
+from tests.server import Server, completion, last_said
+from tests.support import ROOT, InFolder, own_case, read, save
 from tests.test_verify import change
 
 STORED = ROOT / "tests" / "stored"
@@ -111,3 +113,16 @@ class VersionTwoOne(WithStoredFiles):
         ]:
             rows = self.verdicts((0, 2), *[edited(version, *edit) for edit in edits])
             self.assertEqual([row["verdict"] for row in rows], [verdict] * 4)
+
+    def test_a_candidate_is_held_to_the_count_that_the_ledger_has(self):
+        def decayed(body):
+            return completion("login" if re.search("Card [345]", last_said(body)) else "card")
+
+        suite = read("suite.json")
+        added = [own_case(f"new{n}", f"New {n}?") for n in range(3)]
+        with Server(decayed) as server:
+            for cases in (suite["cases"], suite["cases"] + added):
+                save(suite | {"cases": cases})
+                out = self.cli(2, "release", "suite.json", "v1", *server.flags).out
+                self.assertIn("3 cases pass, and 5 did", out)
+            self.assertIn("recomputed alike", self.cli(2, "verify", "--suite", "suite.json").out)

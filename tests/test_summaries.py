@@ -75,7 +75,7 @@ class Summaries(InFolder):
         self.holds("campaign", 2, "campaign", save(suite | {"cases": cases, "requirements": needs}))
 
     def test_attacks(self):
-        cases = [own_case(), own_case("b", expect={"equals": "loan"})]
+        cases = [own_case(), own_case("b", "A loan?", expect={"equals": "loan"})]
         settings = {"scope": "Ours", "attacks": {"into": ["text"]}, "simulator": "keywords"}
         with mock.patch.dict(lab.SIMULATORS, keywords=leaking):
             self.holds("attacks", 2, "campaign", save(own_suite(SPEC, cases=cases, **settings)))
