@@ -7059,7 +7059,8 @@ def plain_tools(tools: Json) -> Json:
 
 SEPARATORS = (",", ";", "\t")
 HEADER_WITHIN = 50  # rows
-LISTS_OF_TEXTS = [key for key, shape in EXPECT_FIELDS.items() if shape is NAMES]
+LISTS_OF_TEXTS = [key for key, shape in EXPECT_FIELDS.items() if shape in (NAMES, TOOL_NAMES)]
+COLUMN_SLOT = re.compile(r'\{\{ *([^{}"\s][^{}]*?) *\}\}')  # a heading may have any punctuation
 TRUTH_WORDS = {
     **dict.fromkeys(["true", "yes", "verdadeiro", "sim", "1"], True),
     **dict.fromkeys(["false", "no", "falso", "não", "0"], False),
@@ -7103,12 +7104,12 @@ def columns_needed(specs: list[Spec], pattern: Doc) -> list[str]:
     needed = [each for spec in specs for each in variables_of(spec)]
     if isinstance(pattern.get("variables"), dict):  # the case gives these itself
         needed = [name for name in needed if name not in pattern["variables"]]
-    return unique(needed + slots_in(pattern))
+    return unique(needed + slots_in(pattern, COLUMN_SLOT))
 
 
-def slots_in(value: Json) -> list[str]:
+def slots_in(value: Json, slot: re.Pattern[str] = SLOT) -> list[str]:
     """List the slots in the texts of a value."""
-    return [nfc(slot) for text in texts_in(value) for slot in SLOT.findall(text)]
+    return [nfc(name) for text in texts_in(value) for name in slot.findall(text)]
 
 
 def plain_heading(heading: str) -> str:
@@ -7241,6 +7242,13 @@ def records_under(header: Header, text: str, needed: list[str], path: Path) -> l
             break
     records = []
     for number, cells in split_rows(text, header.separator, path, is_spaced):
+        if (
+            number == header.number - 1
+            and len(cells) >= len(names)
+            and sum(map(bool, cells)) >= min(2, len(names))
+        ):
+            why = f"row {number} looks like a case, and stands above the header"
+            raise LabError(f"{path}: {why}; move the header up, or put an empty row below a title")
         if number <= header.number or cells == header.headings:  # joined files repeat the header
             continue
         if "".join(cells[len(names) :]).strip():
@@ -7256,96 +7264,103 @@ class CaseMaker:
     """Fills a case that has slots from each row of a file."""
 
     def __init__(self, suite: Json, pattern: Doc, path: Path) -> None:
+        self.suite = suite
         self.pattern = pattern
         self.path = path
-        self.pieces = {}  # each text of the case, cut into text, slot, text, slot, text
-        for text in texts_in(pattern):
-            self.pieces[text] = SLOT.split(text)
-            self.pieces[text][1::2] = slots_in(text)
-        self.checked_columns = slots_in([pattern["expect"], pattern.get("id")])
-        for turn in as_list(pattern.get("follow_ups", [])):
-            if isinstance(turn, dict):
-                self.checked_columns += slots_in(turn.get("expect"))
-        self.typed_cells = list(typed_cells(suite, pattern))
-        self.may_be_blank = set()
-        for cell in self.typed_cells:
-            if "null" in cell.types:
-                self.may_be_blank.add(cell.column)
+        self.fill = self.filler(pattern, ())
         # A spec of rules sends every variable, and the answer must not be among them.
         self.withheld: set[str] = set()
         if any("messages" not in spec for spec in suite["specs"]):
-            self.withheld = {*slots_in([pattern["expect"], pattern.get("reply")])} - {"tenant"}
-            for spec in suite["specs"]:
-                self.withheld -= set(variables_of(spec))
+            answers = slots_in([pattern["expect"], pattern.get("reply")], COLUMN_SLOT)
+            self.withheld = set(answers).difference(["tenant"], *map(variables_of, suite["specs"]))
 
     def case_from(self, record: Record, index: int) -> Doc:
         """Make one case."""
-        cells = record.cells
-        for column in self.checked_columns:
-            if is_blank(cells[column]) and column not in self.may_be_blank:
-                raise self.error(record, column, "blank, so the row checks nothing; fill it in")
-
-        def fill(text: str) -> str:
-            pieces = self.pieces[text].copy()
-            for at in range(1, len(pieces), 2):
-                pieces[at] = as_text(cells[pieces[at]])
-            return "".join(pieces)
-
-        case = {"id": f"row-{index}", **map_texts(fill, self.pattern)}
-        own_variables = case.get("variables", {})
-        if isinstance(own_variables, dict):
-            case["variables"] = cells | own_variables
-            for name in self.withheld - own_variables.keys():
-                del case["variables"][name]
-        if isinstance(case.get("tags"), list):
-            case["tags"] = [tag for tag in map_texts(str.strip, case["tags"]) if tag != ""]
-        for cell in reversed(self.typed_cells):  # so that a list spliced in moves no other cell
-            *steps, last = cell.place
-            holder: Json = case
-            for step in steps:
-                holder = holder[step]
-            value = cells[cell.column]
-            if isinstance(value, list) and isinstance(last, int) and steps[-1] in LISTS_OF_TEXTS:
-                holder[last : last + 1] = map(as_text, value)
-                continue
-            try:
-                holder[last] = typed_value(value, cell.types)
-            except LabError as error:
-                raise self.error(record, cell.column, str(error)) from None
+        try:
+            case = {"id": f"row-{index}", **self.fill(record.cells)}
+        except LabError as error:
+            raise LabError(f"{self.path}: row {record.number}, {error}") from None
+        if isinstance(case.setdefault("variables", {}), dict):
+            case["variables"] = without(record.cells, *self.withheld) | case["variables"]
         return case
 
-    def error(self, record: Record, column: str, complaint: str) -> LabError:
-        """Say what is wrong with one cell."""
-        return LabError(f"{self.path}: row {record.number}, column {column}: {complaint}")
+    def filler(self, node: Json, place: Place) -> Callable[[Doc], Json]:
+        """Make the function that gives one piece of the case for a row's cells."""
+        inner = {step: self.filler(child, (*place, step)) for step, child in children_of(node)}
+        if isinstance(node, dict):
+            return lambda cells: {key: fill(cells) for key, fill in inner.items()}
+        if isinstance(node, list) and is_list_of_texts(place):  # a cell's list is spliced in
+            return lambda cells: [item for fill in inner.values() for item in as_list(fill(cells))]
+        if isinstance(node, list):
+            return lambda cells: [fill(cells) for fill in inner.values()]
+        columns = slots_in(node, COLUMN_SLOT)
+        if not columns:
+            return lambda cells: node
+        texts = COLUMN_SLOT.split(node)[::2]
+        read = self.reader_at(place) if texts == ["", ""] else None
+        is_checked = "expect" in place or place == ("id",)
 
+        def fill(cells: Doc) -> Json:
+            filled = texts[0]
+            for column, text in zip(columns, texts[1:], strict=True):
+                try:
+                    value = (read or as_text)(cells[column])
+                    if is_checked and is_blank(cells[column]) and value is not None:
+                        raise LabError("blank, so the row checks nothing; fill it in")
+                except LabError as error:
+                    raise error_at(f"column {column}", error) from None
+                if read:
+                    return value
+                filled += value + text
+            return filled.strip() if place[0] == "tags" else filled
 
-class TypedCell(NamedTuple):
-    """A slot that stands alone for a value whose type a schema gives."""
+        return fill
 
-    place: Place
-    column: str
-    types: set[str]
-
-
-def typed_cells(suite: Json, pattern: Doc) -> Iterator[TypedCell]:
-    """Find the slots that stand alone for an output, a field of one, or a call's argument."""
-    outputs = [expand_schema(spec["schema"]) for spec in suite["specs"] if "schema" in spec]
-    parameters = {tool["name"]: tool.get("parameters", {}) for tool in suite.get("tools", [])}
-    for place, node in walk(pattern):
-        slot = isinstance(node, str) and SLOT.fullmatch(node)
-        if not slot or "expect" not in place:
-            continue
-        key, *steps = place[place.index("expect") + 1 :] or [""]
+    def reader_at(self, place: Place) -> Callable[[Json], Json] | None:
+        """Choose how to read a cell that stands alone at a place. By default it is just text."""
+        if is_list_of_texts(place) or is_list_of_texts(place[:-1]):
+            return functools.partial(texts_of_cell, must_be_list=is_list_of_texts(place))
+        key, *steps = place[place.index("expect") + 1 :] if "expect" in place[:-1] else [""]
+        outputs = [
+            expand_schema(spec["schema"]) for spec in self.suite["specs"] if "schema" in spec
+        ]
         if key in ("output", "equals") and outputs:
-            yield TypedCell(place, nfc(slot[1]), Validator(outputs[-1]).types_at(*steps))
-        elif key == "abstain":
-            yield TypedCell(place, nfc(slot[1]), {"boolean"})
-        elif key == "calls" and place[1:2] == ("calls",) and steps[1:2] == ["arguments"]:
-            name = as_text(pattern["expect"]["calls"][steps[0]].get("name"))
-            types = Validator(parameters.get(name, {})).types_at(*steps[2:])
-            yield TypedCell(place, nfc(slot[1]), types)
-        elif key in ("equals", *LISTS_OF_TEXTS):
-            yield TypedCell(place, nfc(slot[1]), {"string"})
+            types = Validator(outputs[-1]).types_at(*steps)
+        elif place[1:2] == ("calls",) and steps[1:2] == ["arguments"]:
+            name = self.pattern["expect"]["calls"][steps[0]].get("name")
+            schemas = [
+                tool.get("parameters")
+                for tool in self.suite.get("tools", [])
+                if tool["name"] == name
+            ]
+            types = Validator([*schemas, {}][0]).types_at(*steps[2:])
+        elif key in ("abstain", "equals"):
+            types = {"boolean" if key == "abstain" else "string"}
+        else:
+            return None
+        return functools.partial(typed_value, types=types)
+
+
+def is_list_of_texts(place: Place) -> bool:
+    """Say whether a place in a case is that of its tags, or of a check that takes such a list."""
+    return place == ("tags",) or (place[-2:-1] == ("expect",) and place[-1] in LISTS_OF_TEXTS)
+
+
+def texts_of_cell(cell: Json, must_be_list: bool) -> list[str]:
+    """Read a cell that gives a list its items: a JSON list of them, or else one text.
+
+    >>> texts_of_cell('["a", 7]', False), texts_of_cell(" [a] ", False)
+    (['a', '7'], ['[a]'])
+    """
+    if is_blank(cell):
+        return []
+    text = as_text(cell).strip()
+    with contextlib.suppress(LabError):
+        if text.startswith("["):
+            return list(map(as_text, parse_json(text)))
+    if must_be_list or re.match("\\[\\s*[\"'\u2018\u201c]", text):
+        raise LabError(f'{show_value(cell)} is no JSON list; write it as ["one", "two"]')
+    return [text]
 
 
 def typed_value(cell: Json, types: set[str]) -> Json:
@@ -7354,11 +7369,11 @@ def typed_value(cell: Json, types: set[str]) -> Json:
     >>> typed_value("1.234,5", {"number"}), typed_value("SIM", {"boolean"})
     (1234.5, True)
     """
+    if is_blank(cell):
+        return None if "null" in types else ""
     if not isinstance(cell, str):  # JSON Lines has its own types
         return as_text(cell) if types == {"string"} else cell
     text = cell.strip()
-    if not text and "null" in types:
-        return None
     if "string" in types or not types:
         return text
     looks_numeric = re.fullmatch(r"[-+\u2212]?[\d.,\s]*\d(?i:e[-+]?\d+)?", text)

@@ -169,8 +169,32 @@ class Tables(InFolder):
     def test_only_the_header_says_whether_spaces_after_a_separator_are_layout(self):
         for text, wanted in [
             ("the_topic, text\ncard, a\n", "a"),
-            ("Queries, May\nthe_topic,text\ncard, a\n", " a"),
-            ("Queries,May\nthe_topic, text\ncard, a\n", "a"),
+            ("Queries, May\n\nthe_topic,text\ncard, a\n", " a"),
+            ("Queries,May\n\nthe_topic, text\ncard, a\n", "a"),
         ]:
             [case] = self.cases(text)
             self.assertEqual(case["variables"]["text"], wanted, text)
+
+    def test_rows_that_were_sorted_above_the_header_are_no_title(self):
+        self.assertIn("row 1 looks like a case", self.error("a,b\ntext,the_topic\nz,y\n"))
+        self.assertIn(
+            "row 1 looks like a case", self.error("a\ntext\nz\n", {"expect": {"equals": "x"}})
+        )
+        for title in ("Queries,\n", "Queries,May\n\n", "Queries\n"):
+            self.assertEqual(len(self.cases(title + CLEAN)), 2)
+
+    def test_a_heading_may_have_punctuation(self):
+        written = {"expect": {"never": ["{{secret (or not)?}}"]}}
+        [case] = self.cases("text,Secret (or not)?\nHi,falcon\n", written)
+        self.assertEqual(case["expect"], {"never": ["falcon"]})
+        self.assertIn("no such column", self.error("text,secret\nHi,falcon\n", written))
+
+    def test_a_cell_that_holds_a_list_is_a_list(self):
+        for never in ("{{bad}}", ["{{bad}}"]):
+            written = {"expect": {"never": never}}
+            [case] = self.cases('text\tbad\nHi\t["a b", 42]\n', written)
+            self.assertEqual(case["expect"], {"never": ["a b", "42"]})
+            self.assertIn("row 2, column bad", self.error("text\tbad\nHi\t['a', 'b']\n", written))
+        self.assertIn(
+            "no JSON list", self.error("text\tbad\nHi\ta, b\n", {"expect": {"never": "{{bad}}"}})
+        )
