@@ -11185,7 +11185,6 @@ def cmd_bad(args: Args) -> int:
 
 def cmd_prove(args: Args) -> int:
     with Outputs(args, OUTPUT) as out:
-        out.discard()
         out.write(prove(course_lab(), student_work()))
     return out.show()
 
@@ -11671,7 +11670,7 @@ class Outputs:
         self.known_folder = Path(args.out) if args.out else default_folder
 
     def __enter__(self) -> Outputs:
-        self.refuse_to_overwrite_data()
+        self.discard()  # first of all, since the command may be killed at any moment
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
@@ -11688,13 +11687,12 @@ class Outputs:
         """Load the suite. If that fails, find its folder anyway: a typo voids its old approval."""
         try:
             suite = load_suite(self.args.suite)
-        except (LabError, OSError):
-            if self.known_folder is None and os.path.isfile(self.args.suite):
-                self.known_folder = folder_of_broken(Path(self.args.suite))
+        except BaseException:
+            self.known_folder = self.known_folder or folder_of_unread(self.args.suite)
             raise
         if not self.args.out:
             self.known_folder = OUTPUT / suite["id"]
-        self.refuse_to_overwrite_data()
+        self.discard()
         return suite
 
     def files(self) -> dict[Path, Callable[[Doc], str]]:
@@ -11716,18 +11714,17 @@ class Outputs:
             raise LabError(f"--junit {junit}: that could overwrite your data; use a new .xml name")
         scores = self.folder / "scores.csv"
         if scores in self.files() and not may_replace(scores, b"simulated"):
-            self.known_folder = None  # so it is not discarded either
             raise LabError(f"{scores}: that would overwrite your data; use another --out")
         seen = set()
         for path in [*self.files(), self.args.suite, self.args.ledger, self.args.replies]:
             spelling = path and os.path.realpath(path).lower()
             if spelling and spelling in seen:
-                self.known_folder = self.args.junit = None  # so nothing is discarded either
                 raise LabError(f"{path}: that would be an input and an output; use another name")
             seen.add(spelling)
 
     def discard(self) -> None:
         """Remove an earlier run's verdict, so that it cannot pass for that of this run."""
+        self.refuse_to_overwrite_data()
         errors = []
         for path in filter(Path.is_file, self.files()):
             try:
@@ -11757,16 +11754,16 @@ class Outputs:
         return APPROVED if self.evidence["approved"] else REFUSED
 
 
-def folder_of_broken(suite: Path) -> Path | None:
-    """Find the output folder of a suite that does not load: by its id, or else by its name."""
-    name = suite.stem
+def folder_of_unread(suite: str) -> Path | None:
+    """Find the output folder of a suite that is not loaded: by its id, or else by its name."""
+    if not os.path.isfile(suite):
+        return OUTPUT / suite if suite in SUITES else None
+    name = Path(suite).stem
     with contextlib.suppress(LabError, OSError):
-        text = read_text(suite)
+        text = read_text(Path(suite))
         ids = re.findall(r'^[^\[]{0,2000}?"id"\s*:\s*"([^"\\]*)"', text)  # before any list
         name = as_text((parse_object(text) or {}).get("id") or [*ids, name][0])
-    if any(vet_folder_name(name, ())):
-        return None
-    return OUTPUT / name
+    return None if any(vet_folder_name(name, ())) else OUTPUT / name
 
 
 def may_replace(path: Path, mark: bytes) -> bool:
@@ -11828,8 +11825,7 @@ def who_answers(suite: Suite, spec: Spec, runner: Runner, options: Doc) -> Who:
 
 
 def make_evidence(out: Outputs, suite: Suite, runner: Runner, options: Doc) -> Doc:
-    """Compute a command's evidence. The earlier one goes first, as this may be killed halfway."""
-    out.discard()
+    """Compute a command's evidence, and say where its replies came from."""
     log = runner.log
     if log is None:
         return compute(out.args.command, suite, runner, options)
@@ -12047,12 +12043,31 @@ def parse_arguments(argv: Sequence[str] | None) -> Args:
     return args
 
 
+def discard_after_a_typo(argv: Sequence[str] | None) -> None:
+    """Read what can be read of a wrong command line, and void the approval it was to replace."""
+    loose = Parser(add_help=False, allow_abbrev=False)
+    for flag, form in ARGUMENTS.items():
+        if flag.startswith("--") and ":" not in flag:
+            loose.add_argument(flag, **(form if "action" in form else {"nargs": "?"}))
+    args, rest = loose.parse_known_args(argv)
+    args.command, *words = [word for word in rest if not word.startswith("-")] or [""]
+    args.suite = next((word for word in words if folder_of_unread(word)), None)
+    if args.command in ("prove", *RECIPES) and (args.command != "release" or len(words) > 1):
+        built_in = {"campaign": "security", "fragility": "invoice"}.get(args.command, "")
+        folder = OUTPUT if args.command == "prove" else folder_of_unread(args.suite or built_in)
+        Outputs(args, folder).discard()
+
+
 def dispatch(argv: Sequence[str] | None, undo: contextlib.ExitStack) -> int:
     """Find the command and run it. What that changes in the process is left for `undo`."""
     try:
         args = parse_arguments(argv)
     except SystemExit:  # --help has been printed
         return APPROVED
+    except LabError:
+        with contextlib.suppress(LabError, OSError):  # the typo says more
+            discard_after_a_typo(argv)
+        raise
     undo.callback(gc.set_threshold, *gc.get_threshold())
     gc.set_threshold(500_000)  # a suite is many small objects that live on; do not keep rescanning
     out = sys.stdout

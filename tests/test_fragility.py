@@ -166,10 +166,10 @@ class Registration(InFolder):
 
     def test_another_plan_in_the_same_folder_is_refused(self):
         self.cli(0, *SMALL)
-        before = Path("o/evidence.json").read_bytes()
+        before = Path("o/plan.json").read_bytes()
         for flag, value in [("inputs", 4), ("seed", 1), ("stub", "null"), ("request", "{}")]:
             self.assertIn(flag, self.cli(2, *SMALL, f"--{flag}", value).err)
-        self.assertEqual(Path("o/evidence.json").read_bytes(), before)
+        self.assertEqual(Path("o/plan.json").read_bytes(), before)
         self.cli(0, *SMALL)
 
     def test_the_plan_comes_before_the_first_call_and_a_broken_run_resumes(self):

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from unittest import mock
 
+import context_system_lab as lab
 from tests.support import InFolder, make_suite, own_suite, save
 
 
@@ -59,3 +60,26 @@ class Outputs(InFolder):
     def test_a_folder_in_the_place_of_an_output_is_named(self):
         save(b"", "o/report.html/kept.txt")
         self.assertIn("not a regular file", self.cli(1, "run", "starter", "--out", "o").err)
+
+    def test_a_mistyped_flag_or_an_interrupt_voids_the_earlier_approval(self):
+        save(make_suite())
+        for out, flags in [("o", ["--out", "o"]), ("context-lab-output/plant", [])]:
+            for typo in (["--modle", "x"], ["--jobs", "many"], ["--model"]):
+                self.cli(0, "run", "suite.json", "--junit", "j.xml", *flags)
+                self.cli(1, "run", "--junit", "j.xml", *flags, "suite.json", *typo)
+                self.assertEqual((os.listdir(out), Path("j.xml").exists()), ([], False))
+            self.cli(0, "run", "suite.json", *flags)
+            with mock.patch.object(lab, "load_suite", side_effect=KeyboardInterrupt):
+                self.cli(1, "run", "suite.json", *flags)
+            self.assertEqual(os.listdir(out), [])
+
+    def test_a_typo_in_a_command_that_only_reads_voids_nothing(self):
+        self.cli(0, "run", "starter", "--out", "o")
+        for command in (["verify"], ["check", "starter"], ["release", "starter"]):
+            self.cli(1, *command, "--out", "o", "--jsn")
+        self.assertTrue(Path("o/evidence.json").exists())
+
+    def test_the_refusal_of_another_plan_leaves_no_approval(self):
+        for code, inputs in [(0, 1), (2, 2)]:
+            self.cli(code, "fragility", "--inputs", inputs, "--repeats", 1, "--out", "o")
+        self.assertEqual(os.listdir("o"), ["plan.json"])
