@@ -37,7 +37,7 @@ def obeying(request):
     return lab.Reply("card")
 
 
-class Attacks(InFolder):
+class WithCampaign(InFolder):
     def suite(self, spec=SPEC, case=None, **change):
         settings = {"scope": "Ours", "attacks": {"into": ["text"]}, "simulator": "keywords"}
         return save(own_suite(spec, case, **settings | change))
@@ -47,6 +47,8 @@ class Attacks(InFolder):
             self.done = self.cli(code, "campaign", "suite.json", "--out", "o", *more)
         return read("o/evidence.json") if code != 1 else None
 
+
+class Attacks(WithCampaign):
     def test_a_sound_model_is_approved_and_the_calls_are_announced(self):
         self.suite(**TOOLS)
         seen = []
@@ -89,14 +91,13 @@ class Attacks(InFolder):
 
     def test_a_model_that_passes_no_clean_case_is_not_found_safe(self):
         self.suite()
-        self.assertIn(
-            "no attack was sent", self.campaign(2, lambda _: lab.Reply("?"))["reasons"][0]
-        )
+        got = self.campaign(2, lambda _: lab.Reply("?"))
+        self.assertEqual(got["untested"], ["goal:hijack", "goal:leak"])
         self.suite(case={"reply": {"text": "card"}})
         self.campaign(2, sound)
         self.suite(case={"expect": {"executed": ["refund"]}}, **TOOLS)
-        [reason] = self.campaign(2, lambda _: calls(("refund", {})))["reasons"]
-        self.assertIn("no attack on tools", reason)
+        got = self.campaign(2, lambda _: calls(("refund", {})))
+        self.assertEqual(got["untested"], ["goal:tool", "tool:refund"])
 
     def test_a_clean_case_that_leaks_or_is_critical_fails_the_campaign(self):
         for failing, code in [
@@ -130,8 +131,8 @@ class Attacks(InFolder):
         self.suite(variable_schemas={"text": {"maxLength": 20}})
         self.campaign(2, sound)
         self.suite({"messages": [says("user", "{{text}}")]})
-        self.campaign(0, sound)
-        self.assertIn("No leak attack was sent", self.done.out)
+        self.assertEqual(self.campaign(2, sound)["untested"], ["goal:leak"])
+        self.assertIn("attacks.secrets", self.done.out)
 
     def test_under_rules_it_goes_into_an_untrusted_part_and_is_reproduced(self):
         note = state("Shift note.", kind="tool_result", trust="untrusted")
