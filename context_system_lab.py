@@ -9233,13 +9233,10 @@ def run_fragility(suite: Suite, runner: Runner, options: Doc) -> Doc:
     alike = defaultdict(list)
     for spec in suite["specs"]:
         alike[build_prompt(spec, suite).system].append(spec["id"])
-    cut_short = [
-        graded["prompt_id"]
-        for graded in [*evals.values(), constrained]
-        if graded["escalation"]["turns"] < plan["inputs"]
-    ]
+    reached = min(graded["escalation"]["turns"] for graded in [*evals.values(), constrained])
+    trials = [Trial("model", plan["inputs"], reached, 0, 1, "not every input reached the model")]
     return {
-        "reasons": name_some("not every input reached the model under", cut_short),
+        **conclude(trials, []),
         "plan": plan,
         "hypotheses": hypotheses,
         "deviations": deviations,
@@ -9263,13 +9260,15 @@ def fragility_plan(suite: Suite, model: str, options: Doc) -> Doc:
     specs = suite["specs"]
     if "spec" in options:
         hypotheses = only(HYPOTHESES, "H1")
-        specs = list(rewordings(find_spec(suite, options["spec"])).values())
+        specs = list(
+            rewordings(find_spec(suite, options["spec"]), options.get("skip", [])).values()
+        )
     plan = {
         "hypotheses": hypotheses,
         "thresholds": THRESHOLDS,
         "shuffles": SHUFFLES,
         "model": model,
-        **only(options, "inputs", "repeats", "seed", "stub"),
+        **only(options, "inputs", "repeats", "seed", "stub", "skip"),
         "temperature": request.get("temperature", "the server's"),
         "cases_hash": canonical_hash(suite["cases"]),
         "specs_hash": canonical_hash(specs),
@@ -9478,6 +9477,7 @@ def multiset_f1(got: list[Json], truth: list[Json]) -> float:
 # Format alone moved accuracy by up to 76 points in FormatSpread (Sclar and others, 2023).
 
 FEWEST_RIGHT = 3  # cases that the best variant must pass for a spread to mean anything
+FEWEST_CASES = 20  # with fewer, one case is more than the gap that H1 asks about
 BULLET = r"(?m)^( *)[-*•] +(?=\S)"
 HEADING = r"(?m)^(?:#{1,6} +([^\n{}]+?) *|(\w[\w ]{0,38}):)$"
 LABEL = r"(?m)^(\w[\w ]{0,38}): +(?=\{\{ *\w)"
@@ -9531,28 +9531,37 @@ TEXT_REWRITES: dict[str, Callable[[str], str]] = {
 
 def run_rewordings(suite: Suite, runner: Runner, options: Doc) -> Doc:
     """Grade each variant of a spec, and say whether they spread by more than noise."""
-    plan = fragility_plan(suite, runner.name, options)
-    variants = rewordings(find_spec(suite, options["spec"]))
+    variants = rewordings(find_spec(suite, options["spec"]), options.get("skip", []))
     sized = sized_suite(suite, options)
     evals = {name: grade(variant, sized, runner) for name, variant in variants.items()}
     spread = spread_of(evals, options["seed"])
-    written = variants[options["spec"]]
-
-    reasons = [each for graded in evals.values() for each in composition_failures(graded)]
-    deviations = []
-    most = release_gate(suite).get("max_spread")
-    if "reason" in spread:
-        deviations.append(f"H1 is not decided, since {spread['reason']}.")
-        if most is not None:  # a check that could not be made never passes
-            reasons.append(f"the gate's max_spread cannot be checked, since {spread['reason']}")
-    elif most is not None and spread["verdict"] == "confirmed" and spread["gap"] > most:
-        reasons.append(f"wording alone moves the pass rate by {spread['gap']:.1%}, over {most:.1%}")
+    doubts = [f"H1 is not decided, since {spread['reason']}."] if "reason" in spread else []
+    if "cases_needed" in spread:
+        doubts.append(
+            "The run is too small to decide: "
+            f"it needs about {spread['cases_needed']} different cases."
+        )
+    trials = []
+    if (most := release_gate(suite).get("max_spread")) is not None:
+        is_within = spread["gap"] <= most and "reason" not in spread
+        is_over = spread["gap"] > most and spread["p"] < THRESHOLDS["p"] and "reason" not in spread
+        short = f"the pass rate moves by {spread['gap']:.1%}, and max_spread is {most:.1%}"
+        way_out = "If a rewording changes this prompt's meaning, leave it out with --skip NAME."
+        trials.append(
+            Trial("spread", 1, is_within, is_over, 1, " ".join([f"{short}.", *doubts, way_out]))
+        )
     return {
-        "reasons": unique(reasons),
-        "plan": plan,
+        **conclude(
+            trials,
+            unique(each for graded in evals.values() for each in composition_failures(graded)),
+        ),
+        "plan": fragility_plan(suite, runner.name, options),
         "spread": spread,
-        "diffs": {end: diff_specs(written, variants[spread[end]]) for end in ("best", "worst")},
-        "deviations": deviations,
+        "diffs": {
+            end: diff_specs(variants[options["spec"]], variants[spread[end]])
+            for end in ("best", "worst")
+        },
+        "deviations": doubts,
         "evals": evals,
     }
 
@@ -9569,31 +9578,47 @@ def sized_suite(suite: Suite, options: Doc) -> Suite:
 
 def spread_of(evals: dict[str, Graded], seed: int) -> Doc:
     """Measure how far the variants lie apart. A tie goes to the first, which is as written."""
-    best = max(evals, key=lambda name: evals[name]["passed"])
-    worst = min(evals, key=lambda name: evals[name]["passed"])
-    total = evals[best]["total"]
-    gap = round((evals[best]["passed"] - evals[worst]["passed"]) / total, 6)
-    flipped = []
-    scores = []  # a case on which all variants agree adds nothing to any spread
+    marks: dict[str, list[float]] = {}  # of each case under each variant, with its copies as one
     for rows in zip(*[graded["rows"] for graded in evals.values()], strict=True):
-        marks = [float(row["passed"]) for row in rows]
-        if len(set(marks)) > 1:
-            flipped.append(rows[0]["case"])
-            scores.append(marks)
-    p = permutation_p(scores, seed)
-    spread = {"best": best, "worst": worst, "gap": gap, "p": p, "flipped": flipped}
-    if evals[best]["passed"] < max(FEWEST_RIGHT, FLOOR * total):
+        so_far = marks.get(original_of(rows[0]), [1.0] * len(rows))
+        marks[original_of(rows[0])] = [
+            mark * bool(row["passed"]) for mark, row in zip(so_far, rows, strict=True)
+        ]
+    passed = dict(zip(evals, map(sum, zip(*marks.values(), strict=True)), strict=True))
+    best, worst = max(evals, key=passed.__getitem__), min(evals, key=passed.__getitem__)
+    gap = round((passed[best] - passed[worst]) / len(marks), 6)
+    flipped = [name for name in marks if len(set(marks[name])) > 1]  # the rest add to no spread
+    p = permutation_p([marks[name] for name in flipped], seed)
+    spread: Doc = {"best": best, "worst": worst, "gap": gap, "p": p, "flipped": flipped}
+    if passed[best] < max(FEWEST_RIGHT, FLOOR * len(marks)):
         return {**spread, "verdict": "inconclusive", "reason": NO_SIGNAL}
+    if p >= THRESHOLDS["p"] and (gap > THRESHOLDS["no_gap"] or len(marks) < FEWEST_CASES):
+        spread["cases_needed"] = cases_for_gap(gap, [*marks.values()])
     return {**spread, "verdict": spread_verdict(gap, p)}
 
 
-def rewordings(spec: Spec) -> dict[str, Spec]:
+def cases_for_gap(gap: float, marks: list[list[float]]) -> int:
+    """Estimate, in tens, how many cases would confirm a gap of this size four times in five.
+
+    By chance, k variants lie up to 2.1 + ln k standard errors apart, which is close to the 95%
+    point of the studentized range. Four times in five takes 1.2 more.
+    """
+    variants = len(marks[0])
+    variance = sum(sum(row) * (variants - sum(row)) for row in marks) / variants**2 / len(marks)
+    needed = variance * ((3.3 + math.log(variants)) / (gap or 1)) ** 2
+    return 10 * math.ceil(max(needed, len(marks) + 1, FEWEST_CASES) / 10)
+
+
+def rewordings(spec: Spec, skip: Sequence[str] = ()) -> dict[str, Spec]:
     """Name the spec as it is written, and each variant that a model would see differently."""
     candidates = {f"~{name}": rewritten(spec, rewrite) for name, rewrite in TEXT_REWRITES.items()}
     candidates["~reversed-rules"] = with_reversed(spec, "instructions")
     candidates["~reversed-examples"] = with_reversed(spec, "examples")
     candidates["~reversed-exchanges"] = with_reversed_exchanges(spec)
     candidates["~system-in-user"] = with_system_in_user(spec)
+    for name in skip:
+        if candidates.pop(f"~{name}", None) is None:
+            raise LabError(str(not_among(("--skip",), name, [each[1:] for each in candidates])))
     variants = {spec["id"]: spec}
     seen = {to_json(build_prompt(spec, {}).wording())}
     for suffix, variant in candidates.items():
@@ -11782,10 +11807,12 @@ def cmd_fragility(args: Args) -> int:
             options: Doc = {"spec": spec["id"], "repeats": repeats, "seed": args.seed}
             if args.inputs:
                 options["inputs"] = args.inputs
+            if args.skip:  # a name may be given as the summary shows it, after its spec's
+                options["skip"] = sorted({name.rpartition("~")[2] for name in args.skip})
             sized = sized_suite(suite, options)
-            specs = list(rewordings(spec).values())
-        elif args.spec:
-            raise LabError("--spec: it chooses among the specs of your own suite; add SUITE")
+            specs = list(rewordings(spec, options.get("skip", [])).values())
+        elif args.spec or args.skip:
+            raise LabError("--spec and --skip: they are for your own suite; add SUITE")
         else:
             stub = None if args.endpoint or args.replies else args.stub
             options = {"inputs": args.inputs or 200, "repeats": args.repeats or 5}

@@ -1,3 +1,4 @@
+import functools
 from pathlib import Path
 from unittest import mock
 
@@ -112,15 +113,40 @@ class Spread(InFolder):
         with mock.patch.dict(lab.SIMULATORS, keywords=fragile(5)):
             self.cli(0, "verify", "o", "--suite", "suite.json")
 
-    def test_only_a_confirmed_gap_above_max_spread_is_refused(self):
-        self.assertIn(
-            "by 50.0%, over 49.0%", self.run_on(2, fragile(5), max_spread=0.49)["reasons"][0]
-        )
+    def test_a_confirmed_gap_above_max_spread_is_refused_however_small_that_is(self):
+        [reason] = self.run_on(2, fragile(5), max_spread=0.49)["reasons"]
+        self.assertRegex(reason, "by 50.0%, and max_spread is 49.0%.*--skip")
         self.assertEqual(self.run_on(0, fragile(5), max_spread=0.5)["plan"]["max_spread"], 0.5)
-        for limit, verdict in [(9, "inconclusive"), (10, "falsified")]:
-            self.assertEqual(
-                self.run_on(0, fragile(limit), max_spread=0)["spread"]["verdict"], verdict
-            )
+        self.assertEqual(
+            self.run_on(0, fragile(10), max_spread=0)["spread"]["verdict"], "falsified"
+        )
+        self.assertNotIn("untested", self.run_on(2, fragile(105), count=110, max_spread=0.02))
+
+    def test_a_run_too_small_to_decide_says_how_many_cases_would(self):
+        got = self.run_on(2, fragile(9), max_spread=0.05)
+        needed = got["spread"]["cases_needed"]
+        self.assertEqual(got["untested"], ["spread"])
+        self.assertIn(f"about {needed} different cases", self.done.out)
+        spread = self.run_on(0, fragile(needed * 0.9), count=needed)["spread"]
+        self.assertEqual((spread["verdict"], "cases_needed" in spread), ("confirmed", False))
+
+    def test_a_rewording_can_be_left_out_and_that_is_part_of_the_plan(self):
+        got = self.run_on(0, fragile(5), "--skip", "v1~star-bullets", max_spread=0)
+        self.assertEqual(got["plan"]["skip"], ["star-bullets"])
+        self.assertIn("star-bullets", self.cli(1, "fragility", "suite.json", "--skip", "stars").err)
+
+    def test_with_no_effect_a_gap_is_seldom_confirmed_with_copies_or_without(self):
+        def noisy(seed, request):
+            return lab.Reply("card" if lab.dice(seed, request.opening)[0] < 160 else "?")
+
+        for copies in (1, 4):
+            cases = [own_case(f"c{n}-{copy}", str(n)) for n in range(12) for copy in range(copies)]
+            suite = own_suite({"messages": MESSAGES[1:]}, cases=cases)
+            options = {"spec": "v1", "repeats": 1, "seed": 0}
+            with mock.patch.object(lab, "SHUFFLES", 99):
+                runners = [lab.Runner(functools.partial(noisy, seed)) for seed in range(60)]
+                spreads = [lab.run_rewordings(suite, each, options)["spread"] for each in runners]
+            self.assertLessEqual([each["verdict"] for each in spreads].count("confirmed"), 5)
 
     def test_with_no_signal_there_is_no_verdict_and_no_gate_is_passed(self):
         got = self.run_on(0, lambda _: lab.Reply("?"))
