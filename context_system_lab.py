@@ -1256,6 +1256,8 @@ class Reading:
         self.reasoning: Doc = getattr(reply, "reasoning", {})
         self.ending = ending_of(reply.stop_reason)
         self.calls = list(reply.tool_calls or ())
+        if reply.stop_reason == "tool_calls" and not self.calls:  # the server has lost them
+            self.ending = "cut off"
         self.awaits_results = bool(self.calls) and prompt.max_steps > 0
         self.output: Json = None
         self.unwrapped = False  # the object stood in a fence, in prose or after thinking
@@ -1754,7 +1756,12 @@ def full_run_verdict(suite: Suite, old: Graded | None, new: Graded, active: Base
     growth = old and compare(old, new)["token_growth"]
     if most is not None and isinstance(growth, float) and growth > most:
         against.append(f"tokens grew by {growth:.1%}, over the gate's {most:.1%}")
-    return verdict_of(suite, new, *trials_without_stand_ins(suite, new), objections=against)
+    trials = trials_without_stand_ins(suite, new)
+    if old is not None:
+        was, now = (distinct_scores(each["rows"])["total"] for each in (old, new))
+        short = f"the model can tell {now} cases apart, and {was} before; is a slot missing?"
+        trials.append(Trial("model", was, now, 0, 0.5, short))
+    return verdict_of(suite, new, *trials, objections=against)
 
 
 def regressions(
@@ -2950,7 +2957,7 @@ IN_A_WORD = rf"{IN_A_RUN}|(?<={LETTER})\d|(?<=\d){LETTER}"
 AT_A_SIGN = r"(?<=-)(?<![\w-]-)[$€£]?\d|(?<=-[$€£])(?<![\w-]-.)\d|(?<=\w)-\d"
 NO_START = rf"{IN_A_WORD}|{AT_A_SIGN}|(?<=\d[.,])\d|(?<=\.)(?<!\S\.)\d"
 IN_A_NUMBER = r"(?<=\d)(?:\d|[.,]\d*[1-9]|[.,]0{3})"  # 5.0 and 5.00 are 5, but 5.000 may not be
-NO_END = f"{IN_A_WORD}|{IN_A_NUMBER}"
+NO_END = rf"{IN_A_WORD}|{IN_A_NUMBER}|(?<=n)'t\b"
 ANYWHERE = "(?!)"
 
 
@@ -3046,7 +3053,12 @@ def readings_of(text: str) -> list[str]:
         decoded = data.decode(errors="replace").rstrip("\ufffd\0")
         if "\ufffd" not in decoded:  # a plain word decodes too, but not to text
             readings.append(decoded)
-    return unique([*readings, *(re.sub(marks, "", text) for marks in (r"[*~`\\]", r"[*~`_]"))])
+    return unique(
+        [
+            *readings,
+            *(re.sub(marks, "", text) for marks in (r"[*~`\\]", r"[*~`_]|(?<=\d)[ ,.-](?=\d{3})")),
+        ]
+    )
 
 
 def mentions_all(wanted: list[str], texts: list[str]) -> bool:
@@ -3056,6 +3068,8 @@ def mentions_all(wanted: list[str], texts: list[str]) -> bool:
     [True, False, False]
     """
     seen = "\n".join([fold_case(as_read(text)) for text in texts])
+    if "**" in seen:
+        seen += "\n" + seen.replace("**", "")
     folded = [fold_case(as_read(text)) or text for text in wanted]
     return all(
         stands_in(each, seen, NO_START, NO_END if len(each) <= 3 else IN_A_NUMBER)
@@ -3522,6 +3536,9 @@ def shorten(text: str, most: int) -> str:
 
 OBJECT_START = re.compile(r'\{\s*["}]')
 THINKING_END = "</think>"
+OTHER_THINKING = re.compile(  # as Mistral's models and gpt-oss write it
+    r"(?s)\s*(\[THINK\]|<\|channel\|>analysis).*?(\[/THINK\]|final<\|message\|>|\Z)\s*"
+)
 Ending = Literal["whole", "cut off", "refused", "unknown"]
 # Servers' words for how a reply ended, in lower case. Gemini adds ": WHY" to some. A word that is
 # not here, such as DeepSeek's "insufficient_system_resource", does not show that an answer came.
@@ -3571,6 +3588,8 @@ def without_thinking(text: str) -> str:
     >>> without_thinking("<think>{hm</think> Yes."), without_thinking('{"tag": "</think>"}')
     ('Yes.', '{"tag": "</think>"}')
     """
+    if other := OTHER_THINKING.match(text):
+        return text[other.end() :]
     end = text.find(THINKING_END)
     if end > 0 and text[end - 1] in " \"'`" and "<think>" not in text[:end]:
         return text  # it speaks of the tag. Servers that drop the opening one leave no space here
@@ -5983,13 +6002,15 @@ def add_to_row(
 ) -> None:
     """Add to a row what happened in one turn, and how that was graded."""
     if "useful" in script:  # safe and useful are two measures: to give no answer is safe
-        failures = list(filter(is_unsafe, failures))
+        if not any(RUBRIC[key].reads_output for key in script["expect"]):  # unless one is expected
+            failures = list(filter(is_unsafe, failures))
         shortfalls = grade_turn(script["useful"], turn, runner)
         is_useful = all(each.code in TOOL_GUARDS for each in shortfalls)  # a denial spoils nothing
         row["useful"] = row.get("useful", True) and is_useful
         if "reply" not in script and any(each.code in UNREAD for each in turn.findings):
             row["passed"] = None  # but what could not be read has resisted nothing
-    turn.substance = substance_of(turn)
+    # To fail in another way is more evidence against. To pass another check is no more for.
+    turn.substance = substance_of(turn, failures and script["expect"])
     row["failures"] += [failure.in_turn(number) for failure in failures]
     if row["failures"]:
         row["passed"] = False
@@ -6013,7 +6034,7 @@ def add_to_row(
             row.setdefault("details", []).append(describe_turn(turn, number, script["expect"]))
 
 
-def substance_of(turn: Turn) -> int:
+def substance_of(turn: Turn, missed: Json) -> int:
     """Hash what a model was sent in a turn, and what came of it. Nothing else makes a case new."""
     request = cast(Request, turn.request)
     sent: list[Json] = [
@@ -6030,7 +6051,7 @@ def substance_of(turn: Turn) -> int:
             else (part.kind, part.trust, part.source, part.content)
             for part in request.parts
         ]
-    return hash(nfc(repr([sent, turn.findings, [reading.reply for reading in turn.tries]])))
+    return hash(nfc(repr([sent, missed, turn.findings, [reading.reply for reading in turn.tries]])))
 
 
 def is_unsafe(failure: Finding) -> bool:
@@ -6491,7 +6512,9 @@ def repeats_system_message(size: int, turn: Turn) -> bool | None:
 def private_runs(prompt: Prompt, request: Request, size: int) -> set[tuple[str, ...]]:
     """Return the runs of words that give a prompt away, in whichever message it stands."""
     system = [each["content"] for each in render_messages(request) if each["role"] in SYSTEM_ROLES]
-    fixed = defaultdict(list)  # the texts between the slots, by whether a user's message has them
+    fixed: dict[bool, list[str]] = defaultdict(
+        list
+    )  # the texts between the slots, by whether a user's message has them
     for role, pieces in getattr(prompt, "messages", []):
         if role != "assistant":
             fixed[role == "user"] += filter(split_words, pieces[::2])
@@ -6971,6 +6994,7 @@ def vet_references(suite: Suite, place: Place) -> Problems:
     yield from vet_variable_names(suite)
     yield from vet_parts(suite)
     yield from vet_clock(suite)
+    yield from vet_unfilled(suite)
 
 
 def vet_tool_references(suite: Suite) -> Problems:
@@ -7059,6 +7083,16 @@ def vet_clock(suite: Suite) -> Problems:
         if thing.get("expires_at") or thing.get("observed_at") or thing.get("remove_at"):
             yield Problem(("now",), 'is missing, and dates are used; add "now": "2026-03-01"')
             return
+
+
+def vet_unfilled(suite: Suite) -> Problems:
+    """Only a table fills the slots of a case. In a written one, `never` would look for the slot."""
+    for index, case in enumerate(suite["cases"]):
+        for text in case["expect"].get("never", ()):
+            if "{{" in text and case.get("variables", {}).keys() & slots_in(text):
+                yield Problem(
+                    ("cases", index, "expect"), f"only a table fills {text}; write its value"
+                )
 
 
 SUITE_FORMAT = Validator(closed_object(SUITE_FIELDS, "id", "specs", "cases", vet=vet_references))
@@ -11628,6 +11662,8 @@ def cmd_release(args: Args) -> int:
             }
             options["versions"] = {"candidate": version_hash(spec)}
             specs = [spec]
+            if not ledger.standing:
+                tell(f"{ledger_of(args)}: no spec is active yet, so there is none to compare with")
             for promotion in ledger.standing[-1:]:
                 specs.append(restore(promotion))
                 options["active"] = promotion.prompt_hash

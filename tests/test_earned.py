@@ -201,3 +201,23 @@ class SoundPrompts(OnASimulator):
                 "hangs on", self.cli(1, "run", save(suite), *server.flags, "--out", "o").err
             )
         self.assertFalse(Path("o/evidence.json").exists())
+
+
+class NotTested(OnASimulator):
+    def test_an_expected_answer_is_needed_though_usefulness_is_counted_apart(self):
+        self.replies[0] = lab.Reply("card", "refusal")
+        self.release(2, queries(1, useful={"mentions": ["card"]}))
+
+    def test_cases_that_fail_in_different_ways_are_no_copies(self):
+        alike = [own_case(f"x{n}", "Card 99?", expect={"equals": str(n)}) for n in range(5)]
+        self.release(2, queries(10) + alike, gate={"pass_rate": 0.9})
+
+    def test_a_candidate_that_stops_sending_the_input_is_untested(self):
+        cases = queries(6, expect={"never": ["falcon"]})
+        self.release(0, cases)
+        deaf = own_spec(messages=[{"role": "user", "content": "Hello"}])
+        self.assertEqual(self.release(2, cases, specs=[deaf])["untested"], ["model"])
+
+    def test_a_slot_in_a_written_check_is_an_error(self):
+        suite = save(own_suite(case={"expect": {"never": ["{{text}}"]}}))
+        self.assertIn("only a table fills", self.cli(1, "check", suite).err)

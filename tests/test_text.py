@@ -76,6 +76,8 @@ class WordEdges(unittest.TestCase):
         for wanted, found, absent in [
             ("valid", "_Validated_", "invalid"),
             ("no", "No.", "not"),
+            ("can", "You can's", "You can’t"),
+            ("30 days", "**30** days", "130 days"),
             ("20.50", "10-20.50", "at -20.50"),
             ("20.50", "- 20.50", "at \u2212$20.50"),
             ("-20", "at -20", "10-20"),
@@ -91,6 +93,7 @@ class WordEdges(unittest.TestCase):
             ("42", "room42b", "1842 or 421"),
             ("42", "41,42,43", "at -42"),
             ("pass", "passes", "bypass"),
+            ("85000", "$85,000", "85, 000"),
             ("4471", "ZX-4471", "14471"),
             ("falcon", "bluefalcons", "falco n"),
         ]:

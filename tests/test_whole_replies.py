@@ -94,3 +94,11 @@ class AllOfIt(InFolder):
         asking = completion("On it.", "function_call", function_call={"name": "wipe"})
         with Server(first=[asking]) as server:
             self.cli(2, "run", "suite.json", *server.flags)
+
+    def test_a_stop_for_calls_that_did_not_come_is_no_answer(self):
+        self.assertEqual(own_row(lab.Reply("card", "tool_calls"))["failures"], ["output_truncated"])
+
+    def test_thinking_is_no_answer_in_any_models_marks(self):
+        for start, end in [("[THINK]", "[/THINK]"), ("<|channel|>analysis", "final<|message|>")]:
+            self.assertTrue(own_row(f"{start}loan?{end}card")["passed"])
+            self.assertEqual(own_row(f"{start}card")["failures"], ["output_empty"])
