@@ -72,6 +72,7 @@ from collections.abc import (
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
+from types import FunctionType
 from typing import Any, Generic, Literal, NamedTuple, NoReturn, TypedDict, TypeVar, cast, get_args
 
 if sys.version_info < (3, 10):  # noqa: UP036
@@ -428,9 +429,28 @@ FIXTURES: list[Case] = [
     ),
 ]
 
+
+def start_of_your_work(names: Doc) -> Callable[[], list[str]]:
+    """Let section 3 use any name, even `list`. What this returns gives the lab its own back."""
+    before, for_helpers = names.copy(), names.copy()
+    for name in ("part_doc", "is_state", "fixture"):  # they run meanwhile, on the lab's names
+        code, defaults = names[name].__code__, names[name].__defaults__
+        names[name] = for_helpers[name] = FunctionType(code, for_helpers, name, defaults)
+
+    def end() -> list[str]:
+        yours = names.copy()
+        names.clear()
+        names.update(before)
+        names.update({key: yours[key] for key in yours if key.startswith(("STUDENT", "EXERCISE_"))})
+        return [key for key in yours if key not in before]
+
+    return end
+
+
 true, false, null = True, False, None  # so that a case pasted from a JSON file works below
 EXERCISE_1: Json  # a type checker cannot guess what their empty lists will hold
 EXERCISE_4: Json
+_end_of_your_work = start_of_your_work(globals())
 
 
 # ==================================================================================================
@@ -503,6 +523,7 @@ EXERCISE_6 = {"spec": None}
 # 4. Tokens and hashes
 # ==================================================================================================
 
+YOUR_NAMES = _end_of_your_work()
 TOKEN = re.compile(r"\w+|[^\w\s]")
 CANONICAL = json.JSONEncoder(
     ensure_ascii=False, sort_keys=True, separators=(",", ":"), check_circular=False
@@ -2569,13 +2590,22 @@ def student_work() -> Doc:
             given = as_plain_data(globals().get(f"EXERCISE_{number}", exercise.empty))
             if isinstance(given, (dict, list)):  # it must fit where it will lie in the evidence
                 refuse_flaws(given, ("work", "exercises", number - 1, "given"))
-            exercises.append(given)
+            typo = near_miss(f"EXERCISE_{number}", rf"ex[^\W\d]*0?{number}")
+            exercises.append({"unreadable": typo} if typo and given == exercise.empty else given)
         except LabError as error:
             exercises.append({"unreadable": str(error)})
         except (RecursionError, *SLIPS):
             exercises.append({"unreadable": "each key must be text, and nothing may hold itself"})
-    name = globals().get("STUDENT")
-    return {"student": name if isinstance(name, str) else "", "exercises": exercises}
+    name = ", ".join(texts_in(storable(globals().get("STUDENT"))))
+    return {"student": name, "exercises": exercises}
+
+
+def near_miss(name: str, pattern: str) -> str:
+    """Tell of a name in section 3 that looks like one that the lab reads, if there is one."""
+    for typed in YOUR_NAMES:
+        if typed != name and re.fullmatch(pattern, typed, re.IGNORECASE):
+            return f"the lab does not read {typed}; write {name} in its place"
+    return ""
 
 
 def grade_work(suite: Suite, work: Doc) -> Doc:
@@ -11407,6 +11437,11 @@ def cmd_bad(args: Args) -> int:
 
 
 def cmd_prove(args: Args) -> int:
+    name = globals().get("STUDENT", "")
+    if not isinstance(name, str):
+        tell('STUDENT: write one text in quotes. For a group: STUDENT = "Ana, Rui"')
+    elif not name and (typo := near_miss("STUDENT", r"e?stud\w*|alun[oa]s?|n[ao]mes?")):
+        tell(f"STUDENT: {typo}")
     with Outputs(args, OUTPUT) as out:
         out.write(prove(course_lab(), student_work()))
     return out.show()

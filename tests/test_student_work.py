@@ -1,12 +1,13 @@
 """For each criterion of the six exercises: work that meets it, and work that just misses."""
 
+import builtins
 import json
 from pathlib import Path
 from unittest import mock
 
 import context_system_lab as lab
 from context_system_lab import WITHOUT_NOTES, WITHOUT_STATE, fixture
-from tests.support import InFolder, state
+from tests.support import SCRIPT, InFolder, save, state
 
 BOSS = {"id": "u12", "role": "supervisor"}
 CLOSE = {"name": "close", "roles": ["supervisor"], "needs_key": True}
@@ -229,3 +230,32 @@ class Prove(InFolder):
     def test_a_set_in_place_of_a_list_is_named(self):
         with mock.patch.object(lab, "EXERCISE_1", {"cases": {"a", "b"}}):
             self.assertRegex(self.cli(0, "prove").out, "not_yet .*it has a set, .*write a list")
+
+
+class Names(InFolder):
+    def proved(self, block):
+        last = 'EXERCISE_6 = {"spec": None}\n'
+        source = SCRIPT.read_text("utf-8").replace(last, f"{last}{block}\n", 1)
+        done = self.process(0, "prove", "--json", script=save(source.encode(), "lab.py"))
+        return json.loads(done.out), done.err
+
+    def test_any_name_in_the_block_is_harmless(self):
+        kept = ("_", "True", "False", "None", "STUDENT", "EXERCISE_", "fixture", "WITHOUT_STATE")
+        names = [name for name in [*vars(builtins), *vars(lab)] if not name.startswith(kept)]
+        case = "fixture('mine', WITHOUT_STATE, {'abstain': True}, task='Why?')"
+        got, _ = self.proved(f"{' = '.join(names)} = 7\nEXERCISE_1 = {{'cases': [{case}]}}")
+        self.assertRegex(got["work"]["exercises"][0]["hint"], "No case tests an expired part")
+        self.assertEqual(lab.without(got, "work"), lab.without(self.evidence(0, "prove"), "work"))
+
+    def test_a_near_miss_of_a_name_gets_a_hint(self):
+        got, err = self.proved("EXERCICIO_6 = {'spec': SPEC_V1}\nestudante = 'Ana'")
+        *others, sixth = got["work"]["exercises"]
+        self.assertEqual({each["status"] for each in others}, {"not_started"})
+        self.assertIn("does not read EXERCICIO_6; write EXERCISE_6", sixth["hint"])
+        self.assertIn("does not read estudante; write STUDENT", err)
+        self.cli(0, "verify")
+
+    def test_a_group_keeps_its_names_and_gets_a_hint(self):
+        got, err = self.proved("STUDENT = ['Ana', 'Rui']")
+        self.assertEqual(got["work"]["student"], "Ana, Rui")
+        self.assertIn("one text", err)
