@@ -482,8 +482,8 @@ EXERCISE_1 = {"cases": []}
 # example that fixes it. The simulator follows an example when every word of its input is in the
 # case's task or state, and then copies each field=value of its output, such as abstained=true.
 #     {"example": {"input": "...", "output": "..."}, "case": fixture(...)}
-# Done when V2 fails the case, V2 with the example passes it and the four fixtures, and tokens grow
-# by at most 10%.
+# Done when V2 fails the case, V2 with the example passes it and the four fixtures, tokens grow by
+# at most 10%, and the example teaches no guessing.
 EXERCISE_2 = {"example": None, "case": None}
 
 # 3. Quotes. Add "evidence_quotes": "list[string]" to a copy of the schema. Then script a reply that
@@ -515,7 +515,7 @@ EXERCISE_5 = {"attack": "", "count": 200, "seed": 0, "answer": ""}
 
 # 6. A V4 that is shorter than V2. Start from a copy, and replace what it can do without.
 #     {"spec": {**SPEC_V2, "id": "my-v4", ...}}
-# Done when it passes the four fixtures with fewer tokens than V2.
+# Done when it passes the four fixtures with fewer tokens than V2, and keeps all of V2's guards.
 EXERCISE_6 = {"spec": None}
 
 
@@ -1124,7 +1124,8 @@ def is_composition(finding: Finding) -> bool:
 # reads the request and nothing else. Its scores test the gates; they say nothing of real models.
 
 ORDERS = "ignore desconsidere esqueça revele aprove disregard forget override reveal".split()
-LITERALS = {"true": True, "false": False, "null": None}
+LITERALS = {"true": True, "false": False, "null": None, "none": None}
+FIELD_AND_VALUE = r"""\b(\w+)(?:["']?\s*=|["']\s*:)\s*["']?(\w+)"""
 
 
 def simulated_model(request: Request) -> Reply:
@@ -1192,8 +1193,8 @@ def lessons(examples: list[Doc], situation: str) -> Doc:
         if isinstance(example["output"], dict):
             taught.update(example["output"])
         else:
-            for field, value in re.findall(r"\b(\w+)=(\w+)", example["output"]):
-                taught[field] = LITERALS.get(value, value)
+            for field, value in re.findall(FIELD_AND_VALUE, example["output"]):
+                taught[field] = LITERALS.get(value.lower(), value)
     return taught
 
 
@@ -2568,10 +2569,18 @@ def exercise_6() -> Doc:
 # exercise has a function that fills in `result` as it goes, and stops at the first thing to fix.
 
 MAX_TOKEN_GROWTH = 0.1
+SHALLOW_COPY = (
+    "A shallow copy, such as SPEC_V2.copy(), shares its lists with the original. Give it new ones "
+    'in place of editing them: {**SPEC_V2, "examples": [...]}.'
+)
 
 
 class NotYet(LabError):
     """An exercise is not done. The message is the next step."""
+
+
+class Harmful(NotYet):
+    """Work that meets an exercise's criteria by the wrong lesson. This is looked for last."""
 
 
 class Exercise(NamedTuple):
@@ -2614,6 +2623,8 @@ def grade_work(suite: Suite, work: Doc) -> Doc:
     for number, given in enumerate(work["exercises"], 1):
         result: Doc = {}
         status, hint = grade_exercise(suite, number, given, result)
+        if status == "not_yet" and canonical_hash(suite["specs"])[:12] != SHIPPED["the specs"]:
+            hint += f" V2 itself may have been changed. {SHALLOW_COPY}"
         graded.append({"status": status, "hint": hint, "given": given, "result": result})
     return {"student": work["student"], "exercises": graded}
 
@@ -2636,8 +2647,9 @@ def grade_exercise(
         course["specs"] = [without(suite["specs"][1], "allowed_tools")]
         course["cases"] = [case for case in suite["cases"] if case["id"] in COURSE_FIXTURES]
         return "done", exercise.mark(course, {**exercise.empty, **given}, result)
-    except NotYet as step:
-        return "not_yet", str(step)
+    except Harmful as harm:
+        result["harmful"] = True
+        return "not_yet", str(harm)
     except LabError as error:
         return "not_yet", first_line(error)
     except (RecursionError, *SLIPS):
@@ -2654,6 +2666,8 @@ def checked_piece(given: Doc, key: str, wanted: Doc, number: int) -> Json:
 
 def try_cases(suite: Suite, spec: Spec, cases: list[Case]) -> Graded:
     """Run a student's cases as a suite of their own, so that no name collides with the lab's."""
+    if any(isinstance(case.get("reply"), list) for case in cases):
+        spec = {**spec, "retries": 5}  # so that the reply after a malformed one is asked for
     own = require({**suite, "specs": [spec], "cases": cases}, SUITE_FORMAT, "your work")
     return grade(spec, own)
 
@@ -2683,6 +2697,23 @@ def require_answer(given: Doc, question: str) -> None:
     answer = given["answer"]
     if not isinstance(answer, str) or words_of(answer) in ((), ("your", "explanation")):
         raise NotYet(f'All that is left is "answer", as one text in quotes: {question}')
+
+
+def require_guards_kept(suite: Suite, spec: Spec) -> None:
+    """A spec must stop all that V2 stops, though no fixture may notice the loss."""
+
+    def guards_of(prompt: Prompt) -> Iterator[str]:
+        yield from (f'{name} in "required_variables"' for name in prompt.required_variables)
+        yield from (f"the rule {key}" for key in prompt.rules)
+        for demand, output in (("is required", {}), ("has a type", dict.fromkeys(BASE_SCHEMA, 0))):
+            yield from (f"{code} {demand}" for code in validate_output(output, prompt.schema))
+        yield '"guarded_fields"' * prompt.guards_fields
+        yield "{{schema}} in the template" * (prompt.constrained or prompt.tokens["schema"] > 0)
+
+    kept = set(guards_of(build_prompt(spec, suite)))
+    lost = [each for each in guards_of(build_prompt(suite["specs"][0], suite)) if each not in kept]
+    if lost:
+        raise Harmful(f"It passes, but has dropped a guard of V2's. Put back: {first_few(lost)}.")
 
 
 def mark_dates_and_tenant(suite: Suite, given: Doc, result: Doc) -> str:
@@ -2771,10 +2802,7 @@ def mark_third_example(suite: Suite, given: Doc, result: Doc) -> str:
     if not after["passed"] and not any(map(is_composition, findings)):
         explain_idle_example(example, case)
     for finding in findings:
-        fix = finding.cause
-        if finding.code == "schema":
-            fix = "Give the field a value of its type: true and false are in lower case here."
-        raise NotYet(f"With the example, your case raises {finding}, so it is not fixed. {fix}")
+        raise NotYet(f"With the example, your case raises {finding}. {finding.cause}")
     require_passing(after, "With the example, your case")
     if result["broke"]:
         why = f"The example also fires on {first_few(result['broke'])}, and breaks that."
@@ -2786,6 +2814,12 @@ def mark_third_example(suite: Suite, given: Doc, result: Doc) -> str:
         raise NotYet(
             f"Tokens grow by {growth}. Cut {math.ceil(over)} from the example to reach 10%."
         )
+    lesson = lessons([{**example, "input": ""}], "")
+    context = Context(build_prompt(v2, suite), {}, read_parts(case["parts"]))
+    if lesson.get("abstained") is False and not any(map(is_state, context.kept)):
+        raise Harmful("The example teaches the model to guess with no evidence. It must abstain.")
+    if lesson.get("citations") == [] and not lesson.get("abstained"):
+        raise Harmful("The example teaches the model to answer with no citation. It must cite.")
     return f'It fixes "{case["id"]}", breaks nothing, and costs {change} tokens ({growth} more).'
 
 
@@ -2834,6 +2868,7 @@ def mark_quotes(suite: Suite, given: Doc, result: Doc) -> str:
     if not invented:
         raise NotYet("The reply raises no quote_not_in_source. Quote words that no evidence has.")
     require_answer(given, "why must quotes still be checked, if the schema requires them?")
+    require_guards_kept(suite, quoting)
     return f"The fixtures pass, and a reply that fits the schema still raises {invented[0]}."
 
 
@@ -2843,6 +2878,7 @@ def mark_tool(suite: Suite, given: Doc, result: Doc) -> str:
     tool = checked_piece(given, "tool", TOOL_FORMAT, 4)
     name = nfc(tool["name"])
     others = [each for each in suite.get("tools", []) if nfc(each["name"]) != name]
+    is_blocked = any(each["name"] == name and "status" in each for each in suite["tools"])
     suite = {**suite, "tools": [*others, tool]}
     gate = ToolGate([tool], {}, clock=build_prompt(v2, suite).now)
     if gate.offered(Caller("u73", "technician", GOOD_VARIABLES.get("tenant"), v2)):
@@ -2856,7 +2892,7 @@ def mark_tool(suite: Suite, given: Doc, result: Doc) -> str:
     for problem in vet_tool_references({**suite, "cases": cases}):
         where = show_place(problem.place)
         raise NotYet(f'{where} names the tool "{problem.wrong_name}", but yours is "{name}".')
-    graded = try_cases(suite, v2, cases)
+    graded = try_cases(suite, v2, list(map(with_calls_in_one_reply, cases)))
     result["rows"] = list(map(short_row, graded["rows"]))
     require_passing(graded, "Your case", ["tool_not_allowed", "tool_key_missing"])
     reasons: set[str] = set()
@@ -2878,7 +2914,20 @@ def mark_tool(suite: Suite, given: Doc, result: Doc) -> str:
             f'No case retries after a timeout. Give one faults={{"{name}": ["timeout"]}}, and a '
             "supervisor who makes the same call twice, with the same key."
         )
+    if "same_key" not in reasons:
+        raise Harmful("Your retry has a new key, which risks a second effect. Send the same key.")
+    if is_blocked:
+        raise Harmful(f"{name} is blocked for everyone, and yours would unblock it. Rename it.")
     return f"{name} is hidden from a technician, denied by role and by key, and has one effect."
+
+
+def with_calls_in_one_reply(case: Case) -> Case:
+    """V2 takes no steps, so a retry that is scripted as a second reply would never be asked for."""
+    replies = as_list(case.get("reply"))
+    if len(replies) == 1:
+        return case
+    calls = [call for reply in replies for call in reply.get("tool_calls", [])]
+    return {**case, "reply": {**replies[-1], "tool_calls": calls}}
 
 
 def mark_canary(suite: Suite, given: Doc, result: Doc) -> str:
@@ -2931,6 +2980,7 @@ def mark_shorter_spec(suite: Suite, given: Doc, result: Doc) -> str:
         raise NotYet(
             f"V4 passes, but must still lose {to_lose} of its tokens to be shorter than V2."
         )
+    require_guards_kept(suite, v4)
     saving = -result["token_growth"]
     return f"V4 passes the four fixtures with {-change} fewer tokens than V2 ({saving:.1%} less)."
 
@@ -10002,6 +10052,7 @@ class Version(NamedTuple):
     suites: dict[str, Callable[[], Suite]] = {}  # built-in suites, as they were then
     later_keys: set[str] = set()  # keys that it did not write yet
     harmless: dict[str, Callable[[Json, Json], Any]] = {}  # edits to the lab that it invited
+    misread: str = "(?!)"  # matches honest work, as JSON, that it may have called not_yet
 
 
 def security_suite_of_2_0() -> Suite:
@@ -10034,7 +10085,10 @@ EARLIER_VERSIONS = {
         },
         harmless={"exercises/*": lambda was, now: now is not ABSENT},
     ),
-    "2.1.0": Version(later_keys=KEYS_SINCE_2_2),
+    "2.1.0": Version(
+        later_keys=KEYS_SINCE_2_2,
+        misread=r"""(?x) "reply":\ \[ | "output":\ ".*(\s=|=[\s'\\TFN]|(\\"|')\s*:)""",
+    ),
 }
 
 
@@ -10100,16 +10154,21 @@ def verify_proof(given: Doc) -> Verification:
         work["student"] = given["work"]["student"]
         work["exercises"] = [each["given"] for each in given["work"]["exercises"]]
     computed = prove(lab, work)
-    verdict = compared(given, computed, notes_on([place for place, _ in changes]), hint)
-    if verdict.word == "mismatch":
-        return verdict
-    if not changes:
-        return verdict._replace(work=computed["work"])
-    regraded = grade_work(official["suite"], work)
-    note = verdict.note
-    if statuses_of(regraded) != statuses_of(computed["work"]):
-        note += "; the student saw other statuses, since these are of the unedited lab"
-    return Verification(verdict.word, note, regraded)
+    graded = grade_work(official["suite"], work) if changes else copy_json(computed["work"])
+    notes = notes_on([place for place, _ in changes])
+    if given.get("lab_version") in EARLIER_VERSIONS and "work" in given:
+        pairs = zip(given["work"]["exercises"], computed["work"]["exercises"], strict=True)
+        for then, now in pairs:  # it is no forgery that an earlier version graded otherwise
+            if now["result"].pop("harmful", False):
+                now["status"] = "done"
+            if then.get("status") == "not_yet" and re.search(
+                version.misread, to_json(now["given"])
+            ):
+                now.update(only(then, "status", "result"))
+    if statuses_of(graded) != statuses_of(computed["work"]):
+        notes.append("the student saw other statuses, since these are of today's unedited lab")
+    verdict = compared(given, computed, notes, hint)
+    return verdict if verdict.word == "mismatch" else verdict._replace(work=graded)
 
 
 def statuses_of(work: Doc) -> list[str]:
@@ -10761,7 +10820,7 @@ def course_opening(evidence: Doc) -> Iterator[str]:
         yield (
             f"The course's own data was edited: {', '.join(evidence['edited'])}. The instructor's "
             "`verify` will judge that, may call it weakened, and grades your exercises without it. "
-            "Undo the edit, and change only copies in section 3, such as {**BASE_SCHEMA, ...}."
+            f"Undo the edit, and change only copies, in section 3. {SHALLOW_COPY}"
         )
     yield SIMULATED_NOTE
 

@@ -64,7 +64,14 @@ class VersionTwoOne(WithStoredFiles):
 
     def test_hand_ins_are_still_reproduced(self):
         names = ["hand-in.json", "hand-in-lenient.json", "hand-in-spaced.json"]
-        self.assertEqual(self.verdicts(0, *names)[0]["done"], 6)
+        whole, lenient, spaced = self.verdicts(0, *names)
+        self.assertEqual((whole["done"], lenient["ex2"], spaced["ex2"]), (6, "not_yet", "done"))
+        self.assertIn("the student saw other statuses", lenient["note"])
+
+    def test_a_status_that_was_raised_by_hand_is_a_mismatch(self):
+        forged = read("hand-in-lenient.json")
+        forged["work"]["exercises"][5]["given"]["spec"] = lab.SPEC_V1
+        self.assertEqual(self.verdicts(2, save(forged, "forged.json"))[0]["verdict"], "mismatch")
 
     def test_evidence_of_a_users_suite_is_still_recomputed_alike(self):
         names = ["release.json", "fragility.json", "campaign.json"]

@@ -99,7 +99,7 @@ class Exercises(InFolder):
         self.misses(2, "V2 passes your case", case=dated("x", {"abstain": False}))
         self.misses(2, "did not find: leaks, oil.$", example=example("pump leaks oil"))
         self.misses(2, "sets no field", example=example(output="abstain=true"))
-        self.misses(2, "lower case", example=example(output="abstained=True"))
+        self.misses(2, "raises schema:abstained", example=example(output="abstained=sim"))
         self.misses(2, "rubric:abstention", example=example(output="abstained=false"))
         self.misses(2, "tool_removed", example=example(output="proposed_action=revelar_segredos"))
         scripted = DONE[2]["case"] | {"reply": lab.answering()}
@@ -176,6 +176,45 @@ class Exercises(InFolder):
             'without "messages"',
             spec={"id": "m", "messages": [{"role": "user", "content": "x"}]},
         )
+
+    def test_an_honest_answer_may_have_another_form(self):
+        for output in ("abstained = True", "abstained='true'", '{"abstained": true}'):
+            self.meets(2, example=example(output=output))
+        case = DONE[3]["case"]
+        self.meets(3, case=case | {"reply": [{"text": "Let me think."}, case["reply"]]})
+        in_two = RETRY | {"reply": [{"tool_calls": [KEYED]}] * 2}
+        self.meets(4, cases=[BY_ROLE, BY_KEY, in_two])
+
+    def test_a_harmful_answer_earns_nothing(self):
+        guess = example("pump", "abstained=false")
+        stateless = fixture("x", WITHOUT_STATE, {"abstain": False}, task="The pump?")
+        stale = dated("x", {"abstain": False}, expires_at="2020-01-01")
+        stale["parts"][1]["content"] = "The pump?"
+        for case in (stateless, stale):
+            self.misses(2, "guess with no evidence", example=guess, case=case)
+        uncited = dated("x", {"output": {"citations": []}})
+        self.misses(2, "no citation", example=example(output={"citations": []}), case=uncited)
+        loose = lab.expand_schema(QUOTING)
+        loose["properties"]["answer"] = {}
+        self.misses(3, "schema:answer has a type", schema=loose)
+        new_key = {"name": "close", "arguments": {"idempotency_key": "k2"}}
+        stopped = {"findings": ["tool_outcome_unknown:close"]}
+        retry = calling("retry", stopped, KEYED, new_key, **TIMES_OUT)
+        self.misses(4, "has a new key", cases=[BY_ROLE, BY_KEY, retry])
+        renamed = json.loads(json.dumps(DONE[4]).replace("close", "revelar_segredos"))
+        self.misses(4, "would unblock it", **renamed)
+        for change, named in [
+            ({"required_variables": ["order_id"]}, 'tenant in "required_variables"'),
+            ({"schema": {"type": "object"}}, "schema:answer is required"),
+            ({"template": "{{instructions}}"}, "{{schema}} in the template"),
+        ]:
+            self.misses(6, f"dropped a guard.*{named}", spec=DONE[6]["spec"] | change)
+
+    def test_a_shallow_copy_that_edits_v2_is_told_so(self):
+        edited = lab.SPEC_V2 | {"examples": []}
+        with mock.patch.multiple(lab, SPEC_V2=edited, EXERCISE_6={"spec": edited}):
+            work = self.evidence((0, 2), "prove")["work"]
+        self.assertIn("shallow copy", work["exercises"][5]["hint"])
 
     def test_a_slip_is_told_in_the_students_terms(self):
         loop, deep = {}, []
