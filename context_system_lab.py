@@ -2993,6 +2993,7 @@ EXERCISES = [
     Exercise("canary", {"attack": "", "count": 200, "seed": 0, "answer": ""}, mark_canary),
     Exercise("shorter V4", {"spec": None}, mark_shorter_spec),
 ]
+EXERCISE_NAMES = [f"EXERCISE_{number}" for number in range(1, 7)]
 
 
 ####################################################################################################
@@ -4446,10 +4447,15 @@ UNPRINTABLE = "\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff"  # 
 TORN = b" <torn>"  # closes a line that a kill cut short, so that it is never taken for damage
 
 
-def read_text(path: Path) -> str:
-    """Read a file of UTF-8, with or without a byte-order mark. Its line ends become LF."""
+def read_text(path: Path, *members: str) -> str:
+    """Read a file of UTF-8, with or without a byte-order mark. Its line ends become LF.
+
+    In a zip, the file is its member, or a member of that.
+    """
     with path.open("rb") as file:
         data = file.read(MAX_FILE + 1)
+    for member in members:
+        data = open_zip(data).open(member).read(MAX_FILE + 1)
     if len(data) > MAX_FILE:
         raise LabError(f"{path}: larger than {MAX_FILE // 2**20} MiB; split it")
     try:
@@ -4460,9 +4466,16 @@ def read_text(path: Path) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_json(path: Path) -> Json:
+def open_zip(data: bytes) -> Any:
+    """Open a zip in memory, so that nothing in it is ever written anywhere."""
+    import zipfile
+
+    return zipfile.ZipFile(io.BytesIO(data))
+
+
+def read_json(path: Path, *members: str) -> Json:
     """Read a JSON file."""
-    return parse_named(read_text(path), path)
+    return parse_named(read_text(path, *members), path)
 
 
 def parse_named(text: str, name: object) -> Json:
@@ -9970,13 +9983,14 @@ def extras_of(command: str, suite: Suite, judge: Judge, evals: dict[str, Graded]
 # Part V. In and out
 #  47. Verification                   recompute and compare
 #  48. Changes to the course's data   each is known to be harmless, or it is a weakening
-#  49. The gradebook                  finding submissions, their scripts, and copies
-#  50. Reports                        what each command's evidence has to say
-#  51. Report formats                 text, HTML, JUnit, CSV
-#  52. Commands                       the only code that prints or picks an exit code
-#  53. What a command writes          its files, and no stale approval
-#  54. Who answers a command          an endpoint, recorded replies or a simulator
-#  55. Command line                   arguments, errors and `main`
+#  49. The gradebook                  finding submissions, their rows, and copies
+#  50. Whose script it is             by the work that it holds
+#  51. Reports                        what each command's evidence has to say
+#  52. Report formats                 text, HTML, JUnit, CSV
+#  53. Commands                       the only code that prints or picks an exit code
+#  54. What a command writes          its files, and no stale approval
+#  55. Who answers a command          an endpoint, recorded replies or a simulator
+#  56. Command line                   arguments, errors and `main`
 ####################################################################################################
 
 # ==================================================================================================
@@ -10052,6 +10066,7 @@ class Version(NamedTuple):
     suites: dict[str, Callable[[], Suite]] = {}  # built-in suites, as they were then
     later_keys: set[str] = set()  # keys that it did not write yet
     harmless: dict[str, Callable[[Json, Json], Any]] = {}  # edits to the lab that it invited
+    script: str = ""  # the digest of its script's text, without section 3
     misread: str = "(?!)"  # matches honest work, as JSON, that it may have called not_yet
 
 
@@ -10084,19 +10099,21 @@ EARLIER_VERSIONS = {
             *KEYS_SINCE_2_2,
         },
         harmless={"exercises/*": lambda was, now: now is not ABSENT},
+        script="9aa1810741b6c2a35e0d1eeedfc006cd",
     ),
     "2.1.0": Version(
         later_keys=KEYS_SINCE_2_2,
+        script="af5e391424f8d8a760c38c9c40a815f8",
         misread=r"""(?x) "reply":\ \[ | "output":\ ".*(\s=|=[\s'\\TFN]|(\\"|')\s*:)""",
     ),
 }
 
 
-def verify_file(path: Path, inputs: Inputs) -> tuple[Verification, Doc]:
+def verify_file(path: Path, inputs: Inputs, *members: str) -> tuple[Verification, Doc]:
     """Give one file its verdict, whatever is in it. Return what was in it too."""
     given: Doc = {}
     try:
-        given = require(read_json(path), OBJECT, "not evidence")
+        given = require(read_json(path, *members), OBJECT, "not evidence")
         require(given, open_object({"format": {"enum": [FORMAT]}}, "format"), "not evidence")
         if given.get("command", "prove") == "prove":
             verdict = verify_proof(given)
@@ -10433,119 +10450,133 @@ HARMLESS: dict[str, Callable[[Json, Json], Any]] = {
 # ==================================================================================================
 
 OUTPUT = Path("context-lab-output")
-SCRIPT_NAME = "context_system_lab.py"
 STATUS_KEYS = ("ex1", "ex2", "ex3", "ex4", "ex5", "ex6")
 GRADEBOOK_KEYS = (
     *("file", "student", "verdict", *STATUS_KEYS, "done"),
     *("same_work_as", "script", "answer3", "answer5", "note"),
 )
-ARCHIVES = (".zip", ".rar", ".7z", ".tar", ".gz", ".tgz")
+ARCHIVES = (".rar", ".7z", ".tar", ".gz", ".tgz")
 NAMING_KEYS = ("id", "name", "tags", "source", "description")
 NO_HAND_IN = "no hand-in, since it is not from `prove`"
-OTHER_SCRIPT = "the script beside it has other exercises filled in"
+OTHER_WORK = "holds other work"
+NO_EVIDENCE = "there is no evidence.json with it; that is written by `prove`"
+MAX_UNZIPPED = 2**30  # bytes of one zip, with the zips in it. Each file counts for HEAD more
+HEAD = 2**16  # bytes that tell what a file is
+LITTER = r"(^|/)(\.[^./]|__MACOSX|__pycache__)"  # what systems and tools leave behind
 
 
-def find_submissions(folder: Path) -> list[Path]:
-    """List each evidence file under a folder, each archive, and each subfolder that has neither."""
-    entries = visible_entries(folder)
-    if any(entry.name in ("evidence.json", OUTPUT.name) for entry in entries):
-        return evidence_under(folder, is_nested=False) or [folder]
-    found = []
-    names = {entry.name for entry in entries}
-    for entry in entries:
-        if entry.is_dir():
-            inside = find_submissions(entry)
-            has_evidence = any(map(is_evidence_file, inside))
-            if has_evidence and not any(child.suffix == ".py" for child in visible_entries(entry)):
-                found += inside  # a group of students, or one student's folder of folders
-            else:
-                found += list(filter(is_evidence_file, inside)) or only_archives(inside) or [entry]
-        elif is_evidence_file(entry) or (is_archive(entry) and entry.stem not in names):
-            found.append(entry)  # an archive that was unpacked beside itself needs no row
-    return found
+class Found(NamedTuple):
+    """A file to verify, or something that stands where a submission should."""
+
+    way: list[str]  # a path, and then the name in each zip
+    kind: Literal["hand-in", "evidence", "script", "unreadable"]
+    note: str = ""
 
 
-def evidence_under(folder: Path, is_nested: bool) -> list[Path]:
-    """List the evidence in one person's folder. Below an evidence file, only hand-ins count."""
-    found = []
-    entries = visible_entries(folder)
-    for entry in filter(is_evidence_file, entries):
-        if not is_nested or is_hand_in(entry):
-            found.append(entry)
-    is_nested = is_nested or bool(found)
-    for entry in entries:
-        if entry.is_dir():
-            found += evidence_under(entry, is_nested)
-    return found
-
-
-def visible_entries(folder: Path) -> list[Path]:
-    """List a folder, without what systems and tools leave behind, and without linked folders."""
-    entries = []
+def find_submissions(path: Path, is_top: bool = True) -> list[Found]:
+    """List the evidence and the scripts at a path, and each subfolder that has neither."""
+    if path.is_file():
+        return find_in_file([str(path)], functools.partial(path.open, "rb"))
+    inside = {}
     with contextlib.suppress(OSError):  # one that cannot be read shows as having no evidence
-        for entry in sorted(folder.iterdir()):
-            is_litter = entry.name.startswith(".") or entry.name in ("__MACOSX", "__pycache__")
-            if not is_litter and not (entry.is_symlink() and entry.is_dir()):
-                entries.append(entry)
-    return entries
+        for entry in sorted(path.iterdir()):
+            is_unpacked = entry.suffix == ".zip" and entry.with_suffix("").is_dir()
+            if not (
+                re.search(LITTER, entry.name)
+                or is_unpacked
+                or (entry.is_symlink() and entry.is_dir())
+            ):
+                inside[entry] = find_submissions(entry, is_top=False)
+    is_one_persons = any(
+        entry.name in ("evidence.json", OUTPUT.name) or (not is_top and found and entry.is_file())
+        for entry, found in inside.items()
+    )
+    if any(inside.values()) and not is_one_persons:
+        for entry in filter(Path.is_dir, inside):
+            inside[entry] = inside[entry] or [Found([str(entry)], "unreadable", NO_EVIDENCE)]
+    return [each for found in inside.values() for each in found]
 
 
-def is_evidence_file(path: Path) -> bool:
-    """Course sites and browsers add to the name, as in `ana_evidence (1).json`."""
-    return "evidence" in path.name.lower() and path.suffix.lower() == ".json" and path.is_file()
+def find_in_file(
+    way: list[str], opener: Callable[..., Any], room: int = MAX_UNZIPPED
+) -> list[Found]:
+    """Tell what a file is by how it starts, whatever it is called. A zip is searched."""
+    name = way[-1].replace("\\", "/").rpartition("/")[2].lower()
+    try:
+        with opener() as file:
+            data = file.read(MAX_FILE + 1 if name.endswith(".zip") else HEAD)
+        if name.endswith(".zip"):
+            return find_in_zip(way, data, room) or [Found(way, "unreadable", NO_EVIDENCE)]
+    except Exception as error:  # a zip that is damaged or locked raises all kinds
+        return [Found(way, "unreadable", f"it cannot be opened ({error}); ask for it again")]
+    if re.match(rb'\W*"lab_version"[^{]*"tokenizer"', data):
+        return [Found(way, "hand-in")]
+    if re.search(r"evid[eê]nc.*\.json$", nfc(name)):
+        return [Found(way, "evidence")]
+    if b"\nSPEC_V3_REGRESSION" in data or re.search(r"context_system_lab.*\.py$", name):
+        return [Found(way, "script", NO_EVIDENCE)]
+    if name.endswith(ARCHIVES):
+        return [Found(way, "unreadable", "an archive that is no zip; unpack it first")]
+    return []
 
 
-def is_archive(path: Path) -> bool:
-    """Say whether a file is packed."""
-    return path.suffix.lower() in ARCHIVES and path.is_file()
+def find_in_zip(way: list[str], data: bytes, room: int) -> list[Found]:
+    """Search a zip that is whole and within the limits. Its members share the room that is left."""
+    if len(data) > MAX_FILE:
+        raise LabError(f"a zip may have {MAX_FILE // 2**20} MiB")
+    archive = open_zip(data)
+    room -= sum(member.file_size + HEAD for member in archive.infolist())
+    if room < 0 or archive.testzip():
+        raise LabError("it is damaged, or unpacks to too much")
+    names = sorted(name for name in archive.namelist() if not re.search(LITTER, name))
+    return [
+        found
+        for name in names
+        for found in find_in_file(
+            [*way, name], functools.partial(archive.open, name), room // (len(names) + 1)
+        )
+    ]
 
 
-def only_archives(paths: list[Path]) -> list[Path]:
-    """Keep the files that are packed."""
-    return list(filter(is_archive, paths))
-
-
-def is_hand_in(path: Path) -> bool:
-    """Tell the evidence of `prove` by its first keys, without reading all of it."""
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        return b'"tokenizer"' in file.read(1000)
-    return True  # it gets a row that says what is wrong
-
-
-def gradebook_row(path: Path, inputs: Inputs) -> Doc:
-    """Verify one submission, and say all that an instructor asks of it."""
-    if path.is_dir():
-        return blank_row(path, "no evidence.json in this folder; it is written by `prove`")
-    if is_archive(path):
-        return blank_row(path, f"a {path.suffix.lower()[1:]} archive; unpack it first")
-    verdict, given = verify_file(path, inputs)
-    row = {**blank_row(path, verdict.note), "verdict": verdict.word}
+def gradebook_row(found: Found, inputs: Inputs) -> Doc:
+    """Verify one file, and say all that an instructor asks of it."""
+    path, *members = found.way
+    row = blank_row(found, found.note)
+    if found.kind == "script":
+        try:
+            return row | describe_script(read_text(Path(path), *members))
+        except (LabError, OSError, SyntaxError, RecursionError, MemoryError, *SLIPS):
+            return row | {"script": "cannot be parsed"}
+    if found.kind == "unreadable":
+        return row
+    verdict, given = verify_file(Path(path), inputs, *members)
+    row.update(verdict=verdict.word, note=verdict.note)
     if given.get("command", "prove") != "prove":
         if inputs.suite is None:  # whoever gives a suite is not looking for hand-ins
             row["note"] += f"; {NO_HAND_IN}"
         return row
-    row["script"], filled_in = describe_script(path)
-    if isinstance(given.get("work"), dict):
-        row["student"] = shorten(as_text(given["work"].get("student", "")), 200)
+    row["script"] = "missing"
+    with contextlib.suppress(*SLIPS):
+        row["student"] = shorten(as_text(given["work"]["student"]), 200)
+        row["facts"] = facts_of_work(given["work"])
     if verdict.work is None:
         return row
-    row["done"] = 0
+    row["facts"] = facts_of_work(verdict.work)
+    row["done"] = statuses_of(verdict.work).count("done")
     for number, exercise in enumerate(verdict.work["exercises"], 1):
         row[f"ex{number}"] = exercise["status"]
-        row["done"] += exercise["status"] == "done"
         if exercise["status"] != "not_started":
             row["likeness"][f"ex{number}"] = likeness_of(exercise["given"])
         if f"answer{number}" in row and isinstance(exercise["given"], dict):
             row[f"answer{number}"] = as_text(exercise["given"].get("answer") or "")
-    if filled_in is not None and filled_in != set(row["likeness"]):
-        row["note"] = f"{row['note']}; {OTHER_SCRIPT}".removeprefix("; ")
     return row
 
 
-def blank_row(path: Path, note: str) -> Doc:
-    """Write the row of a submission that could not be read. `likeness` is for finding copies."""
+def blank_row(found: Found, note: str) -> Doc:
+    """Write the row of what could not be read. `likeness` finds copies, and `facts` the script."""
     row: Doc = dict.fromkeys(GRADEBOOK_KEYS, "")
-    return {**row, "file": str(path), "verdict": "unreadable", "note": note, "likeness": {}}
+    row.update(file=os.sep.join(found.way), verdict="unreadable", note=note)
+    return {**row, "likeness": {}, "facts": None}
 
 
 def likeness_of(given: Json) -> str:
@@ -10593,100 +10624,192 @@ def name_copies(rows: list[Doc]) -> dict[tuple[int, ...], list[str]]:
     return groups
 
 
-def describe_script(evidence: Path) -> tuple[str, set[str] | None]:
-    """Say how the script beside a hand-in differs from this one, and which exercises it fills in.
-
-    It is parsed, and never run.
-    """
-    script = script_beside(evidence)
-    if script is None:
-        return "missing", None
-    try:
-        theirs = definitions_of(read_text(script))
-    except (LabError, OSError, SyntaxError, ValueError, RecursionError, MemoryError):
-        return "cannot be parsed", None
-    ours = own_definitions()
-    changed = [
-        name
-        for name in {**ours.outside, **theirs.outside}
-        if ours.outside.get(name) != theirs.outside.get(name)
-    ]
-    if changed:
-        return f"differs: {first_few(changed)}", theirs.filled_in
-    return "same", theirs.filled_in
+# ==================================================================================================
+# 50. Whose script it is
+# ==================================================================================================
+# A script is parsed, and never run. So its work is known only in part, as facts: the whole of a
+# value that is written out, or else the constants in it. Its evidence has all of those facts.
 
 
-def script_beside(evidence: Path) -> Path | None:
-    """Find the script in the evidence's folder, or in the one that holds the output folder."""
-    folders = [evidence.parent]
-    if evidence.absolute().parent.name == OUTPUT.name:
-        folders.append(evidence.absolute().parent.parent)
-    prefix = evidence.name.lower().partition("evidence")[0]  # what a course site put before both
-    for folder in folders:
-        scripts = [
-            entry
-            for entry in visible_entries(folder)
-            if entry.suffix == ".py" and entry.name.lower().startswith(prefix) and entry.is_file()
-        ]
-        named = [script for script in scripts if Path(SCRIPT_NAME).stem in script.name]
-        if named or len(scripts) == 1:
-            return (named or scripts)[0]
-    return None
+def pair_scripts(scripts: list[Doc], hand_ins: list[Doc]) -> list[Doc]:
+    """Fill in `script` for each hand-in, the nearest files first. Return the scripts left over."""
+    near = defaultdict(list)  # the files whose paths start with the same folders and words
+    for row in scripts + hand_ins:
+        path = Path(row["file"]).absolute()
+        steps = (*path.parent.parts, *re.findall(r"[^\W_]+", path.name))
+        for length in range(len(steps)):
+            near[steps[: length + 1]].append(row)
+    left = {row["file"]: row for row in scripts}
+    for start in sorted(near, key=len, reverse=True):
+        free = [row for row in near[start] if row["file"] in left]
+        waiting = [row for row in near[start] if row["script"] == "missing"]
+        for row in waiting:
+            own = [script for script in free if holds_work(script, row)]
+            most = max([len(script["facts"]) for script in own], default=0)
+            own = [script for script in own if len(script["facts"]) == most]
+            if own:
+                rivals = {
+                    each["student"] or each["file"] for each in waiting if holds_work(own[0], each)
+                }
+                is_clear = len({script["script"] for script in own}) == 1 and len(rivals) <= len(
+                    own
+                )
+                row["script"] = own[0]["script"] if is_clear else "cannot be told"
+                for script in [each for each in own if each["file"] in left][
+                    : None if row["student"] else 1
+                ]:
+                    del left[script["file"]]
+        for row in waiting:  # what is left of two files that belong together is of other work
+            is_alone = len(near[start]) == 2 and not (
+                Path(*start).is_dir() and "_evid" in row["file"]
+            )
+            for script in free:
+                is_beside = is_alone or row["student"] == script["student"] != ""
+                if is_beside and row["script"] == "missing" and left.pop(script["file"], None):
+                    row["script"] = script["script"]
+                    if row["facts"] and script["facts"] is not None:
+                        row["script"] = f"{OTHER_WORK}; {script['script']}".removesuffix("; same")
+    return list(left.values())
 
 
-class Definitions(NamedTuple):
-    """What a script's statements do to each name."""
+def holds_work(script: Doc, hand_in: Doc) -> bool:
+    """Say whether a script's section 3 may have given a hand-in's work."""
+    if script["facts"] is None or hand_in["facts"] is None:
+        return False
+    unknown = set(script["facts"]).difference(hand_in["facts"])
+    return all(fact.partition(" ")[0] in hand_in["facts"] for fact in unknown)
 
-    outside: dict[str, list[str]]  # all but the student's own names, as syntax trees
-    filled_in: set[str]  # such as "ex1"
+
+def facts_of_work(work: Doc) -> list[str]:
+    """List the facts of a hand-in. A name alone fits all: what it held could not be stored."""
+    facts = [f"STUDENT {value_digest(work['student'])}"]
+    for name, exercise in zip(EXERCISE_NAMES, work["exercises"], strict=True):
+        given = exercise["given"]
+        values = [given, *(value for _, value in walk(given) if type(value) not in NOT_PLAIN)]
+        facts += [f"{name} {value_digest(value)}" for value in values]
+        if exercise["status"] != "not_started":
+            facts.append(name if "unreadable" in as_text(given)[:12] else f"{name} started")
+    return facts
+
+
+def describe_script(source: str) -> Doc:
+    """Say how a script differs from this one outside section 3, and what work it holds."""
+    block, sections = split_script(source)
+    version = "".join(re.findall(r'(?m)^LAB_VERSION = "(.*)"', source)[:1])
+    if version == LAB_VERSION:
+        ours, theirs = own_definitions(), definitions_of(sections)
+        changed = [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]
+        verdict = f"differs: {first_few(changed)}" if changed else "same"
+    elif version in EARLIER_VERSIONS:
+        is_same = value_digest("".join(sections).split()) == EARLIER_VERSIONS[version].script
+        verdict = "same" if is_same else f"differs from version {version}"
+    else:
+        statements_of(source)
+        verdict = "of an unknown version"
+    return {"script": verdict, **work_in(block)}
+
+
+def split_script(source: str) -> tuple[str, list[str]]:
+    """Cut a script into section 3 and its other sections, most of which are the same in all."""
+    sections = re.split(r"(?m)^# =+\n(?=# \d+\. )", source)
+    block = "".join(each for each in sections if each.startswith("# 3. Your work"))
+    return block, [each for each in sections if each != block]
+
+
+def work_in(block: str) -> Doc:
+    """Read the student's name and the facts of section 3. What code changes later is not known."""
+    import ast
+
+    constants: dict[str, set[str]] = {}
+    facts: dict[str, set[str]] = {}
+    student = ""
+
+    def constants_in(node: Any) -> set[str]:
+        inner: list[Any] = []
+        if isinstance(node, ast.Constant):
+            return {value_digest(node.value)}
+        if isinstance(node, ast.Name):
+            return constants.get(node.id, set())
+        if isinstance(node, ast.List):
+            inner = node.elts
+        elif isinstance(node, ast.Dict):
+            for key, value in zip(node.keys, node.values, strict=True):
+                inner = (
+                    [*inner, value] if key else []
+                )  # what is spread may replace what came before
+        elif isinstance(node, ast.BinOp) and isinstance(node.right, ast.List):
+            inner = [node.right]
+        elif isinstance(node, ast.Call) and getattr(node.func, "id", "") == "fixture":
+            if not any(each.arg == "task" for each in node.keywords):  # that replaces a part
+                inner = [*node.args[:3], *(each.value for each in node.keywords)]
+        return set().union(*map(constants_in, inner))
+
+    statements = statements_of(block)
+    changed = {
+        node.id
+        for statement in statements
+        if not is_plain_assignment(statement)
+        for node in ast.walk(statement)
+        if isinstance(node, ast.Name)
+    }
+    for statement in filter(is_plain_assignment, statements):
+        name = statement.targets[0].id
+        if name not in changed:
+            constants[name] = constants_in(statement.value)
+            facts[name] = set() if name == "STUDENT" else {"started", *constants[name]}
+            with contextlib.suppress(ValueError, TypeError):
+                value = storable(ast.literal_eval(statement.value))
+                if name == "STUDENT":
+                    value = student = ", ".join(texts_in(value))
+                facts[name] = {value_digest(value)}
+    names = only(facts, "STUDENT", *EXERCISE_NAMES)
+    return {
+        "student": shorten(student, 200),
+        "facts": [f"{name} {fact}" for name in names for fact in names[name]],
+    }
+
+
+def is_plain_assignment(statement: Any) -> bool:
+    """Say whether a statement only gives one name a value."""
+    return [hasattr(target, "id") for target in getattr(statement, "targets", [])] == [True]
 
 
 @functools.cache
-def own_definitions() -> Definitions:
+def own_definitions() -> dict[str, list[str]]:
     """Read this script."""
-    return definitions_of(read_text(Path(__file__)))
+    return definitions_of(split_script(read_text(Path(__file__)))[1])
 
 
-def definitions_of(source: str) -> Definitions:
-    """Read a script section by section, since most are the same in all sixty."""
-    blank = {}  # the statements that leave an exercise as it is shipped
-    for number, exercise in enumerate(EXERCISES, 1):
-        name = f"EXERCISE_{number}"
-        blank[name] = statements_of(f"{name} = {exercise.empty}\n{name}: Json")
-    found = Definitions(defaultdict(list), set())
-    for section in re.split(r"(?m)^# =+\n(?=# \d+\. )", source):
-        is_block = re.match(r"# \d+\. Your work\n", section)
-        for name, tree in statements_of(section):
-            if name in blank:
-                if (name, tree) not in blank[name]:
-                    found.filled_in.add(name.replace("EXERCISE_", "ex"))
-            elif name in found.outside or not is_block:  # a student's own new name changes nothing
-                found.outside[name].append(tree)
+def definitions_of(sections: list[str]) -> dict[str, list[str]]:
+    """File the syntax tree of each top-level statement under its name."""
+    found = defaultdict(list)
+    for section in sections:
+        for name, tree in named_trees(section):
+            found[name].append(tree)
     return found
 
 
 @functools.lru_cache(maxsize=256)
-def statements_of(source: str) -> list[tuple[str, str]]:
-    """Pair each top-level statement's syntax tree with the name that it defines or changes."""
+def named_trees(section: str) -> list[tuple[str, str]]:
+    """Pair each statement's syntax tree with its name, or else with the first name in it."""
+    import ast
+
+    trees = map(ast.dump, statements_of(section))
+    return [(re.findall(r"(?:name|id)='(\w+)|$", tree)[0] or "a text", tree) for tree in trees]
+
+
+def statements_of(source: str) -> list[Any]:
+    """Parse Python, without the warnings, which would be about a student's script."""
     import ast
     import warnings
 
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # they would be about the student's script
-        statements = ast.parse(source).body
-    pairs = []
-    for statement in statements:
-        name = getattr(statement, "name", None)
-        if name is None:
-            names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
-            first = min(names, key=lambda node: (node.lineno, node.col_offset), default=None)
-            name = first.id if first else f"line 1 or an {type(statement).__name__.lower()}"
-        pairs.append((name, ast.dump(statement)))
-    return pairs
+        warnings.simplefilter("ignore")
+        return ast.parse(source).body
 
 
 # ==================================================================================================
-# 50. Reports
+# 51. Reports
 # ==================================================================================================
 # Evidence becomes a list of tables, with what its reader came for first.
 
@@ -11250,7 +11373,7 @@ def lines_table(title: str, lines: Iterable[str], shown: str = "everywhere") -> 
 
 
 # ==================================================================================================
-# 51. Report formats
+# 52. Report formats
 # ==================================================================================================
 
 PAGE_STYLE = """
@@ -11439,7 +11562,8 @@ def render_scores(evidence: Doc) -> str:
 
 def render_gradebook(rows: list[Doc]) -> str:
     """Write the gradebook. Without the byte-order mark, Excel would garble the accents."""
-    return "\ufeff" + csv_text(GRADEBOOK_KEYS, rows, "\r\n")
+    capped = [{**row, "same_work_as": first_few(row["same_work_as"])} for row in rows]
+    return "\ufeff" + csv_text(GRADEBOOK_KEYS, capped, "\r\n")
 
 
 def csv_text(keys: Sequence[str], rows: list[Doc], line_end: str) -> str:
@@ -11460,8 +11584,6 @@ def csv_cell(value: Json) -> Json:
     >>> csv_cell("=1+1"), csv_cell("a; @b"), csv_cell(-1)
     ("'=1+1", "a; '@b", -1)
     """
-    if isinstance(value, list):
-        value = " | ".join(value)
     if not isinstance(value, str):
         return value
     text = printable(" ".join(value.split()))
@@ -11471,7 +11593,7 @@ def csv_cell(value: Json) -> Json:
 
 
 # ==================================================================================================
-# 52. Commands
+# 53. Commands
 # ==================================================================================================
 
 APPROVED, COULD_NOT, REFUSED = 0, 1, 2  # the exit codes
@@ -11515,28 +11637,33 @@ def cmd_verify(args: Args) -> int:
         stored = [entry["spec"] for entry in read_ledger(ledger_of(args)) if "spec" in entry]
     inputs = Inputs(suite, stored, args.replies)
     if args.worker:
-        for name in json.loads(sys.stdin.read()):
-            print(json.dumps(gradebook_row(Path(name), inputs)), flush=True)
+        for each in json.loads(sys.stdin.read()):
+            print(json.dumps(gradebook_row(Found(*each), inputs)), flush=True)
         return APPROVED
     if args.csv and not may_replace(Path(args.csv), b"same_work_as"):
         raise LabError(f"--csv {args.csv}: that could overwrite your data; use a new .csv name")
 
-    paths, is_class = paths_to_verify(args, suite)
-    rows = []
-    coming = rows_in_time(paths, args)
-    if suite is not None:  # there is no stranger's file to fear, and a run may be long
-        coming = (gradebook_row(path, inputs) for path in paths)
-    for row in coming:
-        rows.append(row)
-        if not args.json:
-            print(verdict_line(row), flush=True)
+    found, is_class = files_to_verify(args, suite)
+    if suite is None:
+        rows = list(rows_in_time(found, args))
+    else:  # there is no stranger's file to fear, and a run may be long
+        rows = [gradebook_row(each, inputs) for each in found]
+    scripts = [row for row, each in zip(rows, found, strict=True) if each.kind == "script"]
+    alone = pair_scripts(scripts, [row for row in rows if row["script"] == "missing"])
+    rows = [
+        without(row, "facts")
+        for row, each in zip(rows, found, strict=True)
+        if each.kind != "script" or (each.note and row in alone)
+    ]
     groups = name_copies(rows)
     if args.csv:
         write_files({Path(args.csv): render_gradebook(rows)})
     if args.json:
         print(json_text(rows), end="")
-    elif is_class:
-        print(render_text(class_tables(rows, groups)))
+    else:
+        print("\n".join(map(verdict_line, rows)))
+        if is_class:
+            print(render_text(class_tables(rows, groups)))
     verdicts = {row["verdict"] for row in rows}
     if verdicts - {"reproduced", "unreadable"}:
         return REFUSED
@@ -11545,29 +11672,43 @@ def cmd_verify(args: Args) -> int:
     return APPROVED
 
 
-def paths_to_verify(args: Args, suite: Suite | None) -> tuple[list[Path], bool]:
-    """List what `verify` was asked about, and say whether it had to search a folder for that."""
+def files_to_verify(args: Args, suite: Suite | None) -> tuple[list[Found], bool]:
+    """List what `verify` was asked about, and say whether it had to search for that.
+
+    A script with no note is there only to be paired: it was not asked about, or it is this one.
+    """
     import glob
 
-    if not args.evidence:
-        folder = OUTPUT if suite is None else OUTPUT / suite["id"]
-        return [Path(args.out or folder) / "evidence.json"], False
-    paths = []
+    default = Path(args.out or OUTPUT / (suite or {}).get("id", "")) / "evidence.json"
+    found: list[Found] = []
+    beside: set[Path] = set()
     is_class = False
-    for pattern in args.evidence:
-        names = [pattern]
-        if not os.path.exists(pattern):  # Windows shells leave `*` to the program
-            names = sorted(glob.glob(pattern)) or names
-        for path in map(Path, names):
-            found = [path]
-            if path.is_dir():
-                found = find_submissions(path) or found
-                is_class = is_class or found != [path / "evidence.json"]
-            paths += found
-    return paths, is_class
+    for pattern in args.evidence or [str(default)]:
+        names = [] if os.path.exists(pattern) else sorted(glob.glob(pattern))  # for Windows
+        for path in map(Path, names or [pattern]):
+            own = path / "evidence.json" if path.is_dir() else path
+            inside = find_submissions(path) or [Found([str(own)], "evidence")]
+            is_class |= [each.way for each in inside] != [[str(own)]]
+            found += inside
+            folder = own.absolute().parent
+            beside.update(
+                folder.glob("*.py"),
+                folder.parent.glob("*.py") if folder.name == OUTPUT.name else (),
+            )
+    hand_ins = {Path(*each.way) for each in found if each.kind == "hand-in"}
+    found = [  # below a student's hand-in lies the evidence of their other runs
+        each
+        for each in found
+        if each.kind != "evidence"
+        or Path(*each.way).parent.parent / "evidence.json" not in hand_ins
+        if Path(*each.way).resolve() != Path(__file__).resolve()
+    ]
+    for path in sorted(beside.difference(Path(*each.way).absolute() for each in found)):
+        found += [each._replace(note="") for each in find_submissions(path) if suite is None]
+    return found, is_class
 
 
-def rows_in_time(paths: list[Path], args: Args) -> Iterator[Doc]:
+def rows_in_time(files: list[Found], args: Args) -> Iterator[Doc]:
     """Verify files in a second process, which is ended and started anew if one file stalls it.
 
     Only a process can be stopped in the middle of a slow pattern, and gives back all its memory.
@@ -11578,13 +11719,13 @@ def rows_in_time(paths: list[Path], args: Args) -> Iterator[Doc]:
     for flag, value in (("--ledger", args.ledger), ("--replies", args.replies)):
         if value:
             command.append(f"{flag}={value}")
-    waiting = deque(paths)
+    waiting = deque(files)
     while waiting:
         pipe = subprocess.PIPE
         worker: Any = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
         try:
             with worker.stdin:
-                worker.stdin.write(json.dumps(list(map(str, waiting))).encode())
+                worker.stdin.write(json.dumps(list(waiting)).encode())
             while waiting:
                 [line] = map_in_threads(worker.stdout.readline, [-1], 1, args.timeout)
                 row = json.loads(line)
@@ -11611,18 +11752,15 @@ def verdict_line(row: Doc) -> str:
     statuses = [row[key] for key in STATUS_KEYS]
     if set(statuses) - {"", "not_started"}:
         line += f" [{row['student'] or 'no name'}: {row['done']} of 6 done: {' '.join(statuses)}]"
+    if row["script"].startswith(OTHER_WORK):
+        line += f"; the script beside it {OTHER_WORK}"
     return printable(line)
 
 
 def class_tables(rows: list[Doc], groups: dict[tuple[int, ...], list[str]]) -> Iterator[Table]:
     """Show what an instructor should look into, and then the totals."""
-    doubts = []
-    for row in rows:
-        if row["script"] not in ("", "same"):
-            doubts.append(f"{row['file']}: script {row['script']}")
-        if OTHER_SCRIPT in row["note"]:
-            doubts.append(f"{row['file']}: {OTHER_SCRIPT}")
-    yield lines_table("To look into", doubts)
+    doubts = [row for row in rows if row["script"] not in ("", "same")]
+    yield lines_table("To look into", [f"{row['file']}: script {row['script']}" for row in doubts])
     alike = []  # a few who share much are copies; many who share one answer found the obvious one
     for members in sorted(groups, key=lambda each: (-len(groups[each]), len(each))):
         files = [rows[index]["file"] for index in members]
@@ -11977,7 +12115,7 @@ def ledger_of(args: Args) -> Path:
 
 
 # ==================================================================================================
-# 53. What a command writes
+# 54. What a command writes
 # ==================================================================================================
 
 
@@ -12100,7 +12238,7 @@ def may_replace(path: Path, mark: bytes) -> bool:
 
 
 # ==================================================================================================
-# 54. Who answers a command
+# 55. Who answers a command
 # ==================================================================================================
 
 
@@ -12215,7 +12353,7 @@ def with_progress(work: Callable[[Case], Result], cases: list[Case], jobs: int) 
 
 
 # ==================================================================================================
-# 55. Command line
+# 56. Command line
 # ==================================================================================================
 
 

@@ -12,7 +12,6 @@ import sys
 import tempfile
 import time
 from pathlib import Path
-from unittest import mock
 
 import context_system_lab as lab
 from tests.server import Server, fine
@@ -27,6 +26,7 @@ from tests.support import (
     state,
     task,
 )
+from tests.test_class_exports import evidence, source, zipped
 from tests.test_student_work import AS_BLOCK
 
 MEMORY_UNIT = 2**20 if sys.platform == "darwin" else 2**10
@@ -161,12 +161,21 @@ def write_table(count):
 
 
 def write_class(count):
-    """Students who did all six exercises, each with the script beside the evidence."""
-    with mock.patch.multiple(lab, **AS_BLOCK):
-        evidence = lab.prove(lab.course_lab(), lab.student_work())
+    """Students who did all six exercises: in folders, in zips, flat, and as numbered downloads."""
+    block = "\n".join(f"{name} = {value!r}" for name, value in AS_BLOCK.items())
     for index in range(count):
-        save(evidence, f"class/{index}/evidence.json")
-        save(SCRIPT.read_bytes(), f"class/{index}/{SCRIPT.name}")
+        name = f"s{index}"
+        files = {"evidence.json": evidence(name, **AS_BLOCK), "lab.py": source(name, block)}
+        if index % 4 == 3:
+            save(zipped(files), f"class/{name}.zip")
+            continue
+        for file, content in files.items():
+            forms = [
+                f"{name}/{file}",
+                f"{name}_{len(file)}_{file}",
+                file.replace(".", f"({index})."),
+            ]
+            save(content, f"class/{forms[index % 4]}")
     return "class"
 
 

@@ -55,7 +55,7 @@ class Gradebook(InFolder):
         self.assertEqual(rui["same_work_as"], f"Ana Sá {ana['file']} (ex4)")
         self.assertIn("no hand-in", ivo["note"])
         self.assertIn("no evidence.json", idle["note"])
-        self.assertIn("a zip archive", zipped["note"])
+        self.assertIn("cannot be opened", zipped["note"])
         self.assertIn(f"ex4: {ana['file']}, {rui['file']}", out)
         self.assertEqual((out.count("script missing"), out.count("ex1")), (3, 1))
         self.assertRegex(out, r"ex5 +1 +1 +0")
@@ -64,11 +64,11 @@ class Gradebook(InFolder):
 
     def test_the_script_is_compared_outside_the_block_and_never_run(self):
         block = 'STUDENT = ""  # your name'
-        helpers = 'STUDENT = "Ana"\nSUPERVISOR = {}\nMINE = open("ran", "w")'
+        helpers = 'STUDENT = ""\nimport json\nSUPERVISOR = {}\nMINE = open("ran", "w")'
         scripts = {
             "a": script((block, helpers), ("# A guard is a function", "# Reworded")),
             "b": script(("BUDGET = 100", "BUDGET = 9"), ("if change >= 0:", "if False:")),
-            "c": script((block, block + '\nBASE_SCHEMA["x"] = "string"')),
+            "c": b"\xef\xbb\xbf" + script().replace(b"\n", b"\r\n"),
             "d": b"def (",
             "e": script(('EXERCISE_6 = {"spec": None}', 'EXERCISE_6 = {"spec": SPEC_V1}')),
         }
@@ -80,14 +80,13 @@ class Gradebook(InFolder):
         rows = self.verdicts(0, "class")
         self.assertEqual(
             [row["script"] for row in rows],
-            ["same", "differs: BUDGET, mark_shorter_spec", "differs: BASE_SCHEMA"]
-            + ["cannot be parsed", "same"],
+            ["same", "differs: BUDGET, mark_shorter_spec", "same"]
+            + ["cannot be parsed", "holds other work"],
         )
-        self.assertEqual([row["note"] for row in rows], [""] * 4 + [lab.OTHER_SCRIPT])
         self.assertEqual([row["same_work_as"] for row in rows], [[]] * 5)
         self.assertFalse(Path("ran").exists())
         doubts = self.cli(0, "verify", "class").out.partition("To look into")[2]
-        self.assertEqual(doubts.count(lab.OTHER_SCRIPT), 1)
+        self.assertEqual(doubts.count("holds other work"), 1)
 
     def test_the_statuses_are_those_of_the_unedited_lab(self):
         wordy = lab.SPEC_V2 | {"template": "Please. " + lab.DEFAULT_TEMPLATE}
@@ -106,19 +105,21 @@ class Gradebook(InFolder):
             *(f"labs/{OUTPUT}", "labs/context-lab-output/triage/evidence.json", "evidence/a.txt"),
         ]:
             save(b"{}", f"class/{name}")
-        save(b'{"tokenizer": 1}', "class/labs/context-lab-output/again/evidence.json")
-        found = [
-            path.relative_to("class").as_posix() for path in lab.find_submissions(Path("class"))
-        ]
+        start = b'{"lab_version": "2", "tokenizer": 1}'
+        for name in (OUTPUT, "context-lab-output/again/evidence.json"):
+            save(start, f"class/labs/{name}")
+        rows = self.verdicts(1, "class")
         self.assertEqual(
-            found,
+            [Path(row["file"]).relative_to("class").as_posix() for row in rows],
             ["evidence", "flat/ana_evidence.json", "flat/rui_evidence.json"]
-            + ["group/one/evidence.json", "group/two", f"labs/{OUTPUT}"]
-            + ["labs/context-lab-output/again/evidence.json", "own/out/evidence.json"]
+            + [
+                "group/one/evidence.json",
+                "group/two",
+                "labs/context-lab-output/again/evidence.json",
+            ]
+            + [f"labs/{OUTPUT}", "own/notes", "own/out/evidence.json"]
             + ["packed/work.rar", "unpacked/evidence.json"],
         )
-        scripts = [lab.script_beside(Path("class", name)) for name in found[1:3]]
-        self.assertEqual(scripts, [Path("class/flat/ana_lab.py"), None])
 
     def test_the_gradebook_replaces_only_a_gradebook(self):
         self.assertIn("overwrite", self.cli(1, "verify", "--csv", save(b"a,b", "mine.csv")).err)
