@@ -10816,6 +10816,14 @@ def statements_of(source: str) -> list[Any]:
 MOST_ROWS = 100  # of a table on the page; evidence.json has them all
 MOST_LINES = 10  # of a list in the terminal
 SIMULATED_NOTE = "Simulated: these results test the harness and say nothing about any model."
+LIKELY = "likely rate (95%)"
+HEADINGS = {  # where a key would not do as one
+    "95%_interval": LIKELY,
+    "findings": "guards that objected",
+    "dropped": "left out of the context",
+    "executed": "tools that ran",
+    "sign_test": "could it be chance?",
+}
 
 
 class Gauge(NamedTuple):
@@ -11019,7 +11027,7 @@ def run_tables(evidence: Doc) -> Iterator[Table]:
         [scores["tag"], passed_words(scores), scores_gauge(scores)]
         for scores in evidence.get("by_tag", [])
     ]
-    head = ["tag", "passed", "95% interval"]
+    head = ["tag", "passed", LIKELY]
     yield Table("Pass rate by tag, worst first", head, by_tag[:MOST_LINES], "terminal")
     yield Table("Pass rate by tag, worst first", head, by_tag, "page")
     removals = []
@@ -11090,7 +11098,7 @@ def specs_table(evals: dict[str, Graded], gate: ReleaseGate) -> Table:
         rates = f"{percent(escalation['rate'])} ({percent(escalation['rate_without_retries'])})"
         gauge = scores_gauge(graded, gate["pass_rate"])
         rows.append([name, passed_words(graded), gauge, cost, rates])
-    head = ["spec", "passed", "95% interval", "tokens (per pass)", "escalated (without retries)"]
+    head = ["spec", "passed", LIKELY, "tokens (per passed case)", "left to a person (if no retry)"]
     return Table("Specs", head, rows)
 
 
@@ -11312,7 +11320,7 @@ def rewording_tables(evidence: Doc) -> Iterator[Table]:
         [name, passed_words(graded), scores_gauge(graded)]
         for name, graded in evidence["evals"].items()
     ]
-    yield Table("Variants, as written first", ["variant", "passed", "95% interval"], rows)
+    yield Table("Variants, as written first", ["variant", "passed", LIKELY], rows)
     for end, diff in evidence["diffs"].items():
         yield lines_table(f"The {end}, {spread[end]}", diff or ["It is the prompt as written."])
 
@@ -11338,7 +11346,7 @@ def percent(share: float | None) -> str:
 
 def words_for(key: str) -> str:
     """Write a key as a heading."""
-    return key.replace("_", " ")
+    return HEADINGS.get(key, key.replace("_", " "))
 
 
 def interval_gauge(interval: list[float] | None, threshold: float | None = None) -> Gauge | None:
@@ -11382,6 +11390,8 @@ h1 { font-size: 1.5em } h2 { font-size: 1.1em; margin: 1.6em 0 .4em; break-after
 h1, h2, p { overflow-wrap: anywhere } p { margin: .4em 0 } div { overflow-x: auto }
 table { border-collapse: collapse; font-size: .9em }
 .no { color: #a11; font-weight: bold } .yes { color: #162; font-weight: bold }
+.added, .removed { font: .9em monospace; white-space: pre-wrap; margin: 0; padding: .2em .5em }
+.added { background: #dfd; color: #151 } .removed { background: #fdd; color: #811 }
 tr { border-bottom: 1px solid #ccc; break-inside: avoid }
 th, td { text-align: left; vertical-align: top; padding: .3em .5em }
 .long { overflow-wrap: anywhere; min-width: 14em }
@@ -11460,7 +11470,8 @@ def html_table(table: Table) -> Iterator[str]:
     rows = table.rows[:MOST_ROWS]
     if len(rows[0]) == 1:
         for row in rows:
-            yield f"<p>{markup(row[0])}</p>"
+            kind = {"+ ": ' class="added"', "- ": ' class="removed"'}.get(row[0][:2], "")
+            yield f"<p{kind}>{markup(row[0])}</p>"
     else:
         yield "<div><table>"
         if table.head:

@@ -121,3 +121,11 @@ class Reports(InFolder):
     def test_json_that_is_all_ascii_has_no_control_character_either(self):
         suite = save(own_suite(case={"name": "a\x7f", "reply": {"text": "card"}}))
         self.assertIn("a\\u007f", self.cli(0, "run", suite, "--json").out)
+
+
+class Diff(InFolder):
+    def test_the_page_colours_what_came_and_what_went(self):
+        self.cli(0, "prove")
+        page = Path("context-lab-output/report.html").read_text("utf-8")
+        self.assertRegex(page, '<p class="removed">- instruction .*cite')
+        self.assertRegex(page, '<p class="added">. id .*v3')
