@@ -670,7 +670,9 @@ class Turn:
         self.calls: list[Attempt] = []
         self.steps: list[Step] = []
         self.substance = 0  # equal for turns that a model cannot tell apart
-        self.remarks: list[str] = []  # what a model that judged the turn said of it
+        self.case: Case = {}  # if it is graded
+        self.missed: list[str] = []  # the items of its expectation that it failed
+        self.remarks: list[tuple[str, str]] = []  # of a judge or a check, and what that said
 
     def __repr__(self) -> str:
         return f"Turn(output={self.output!r}, findings={self.findings}, calls={self.calls})"
@@ -827,6 +829,7 @@ class Finding(str):
 
     code: str
     cause: str
+    item = ""  # which of a case's own texts it is about; only the terminal shows that
 
     def __new__(cls, code: str, detail: object = None, cause: str = "") -> Finding:
         finding = super().__new__(cls, code if detail is None else f"{code}:{detail}")
@@ -1403,6 +1406,7 @@ def run_case(prompt: Prompt, runner: Runner, case: Case) -> Result:
             chat.model = scripted_model(script["reply"]) if "reply" in script else runner.model
             try:
                 turn = chat.ask(script.get("task"))
+                turn.case = case
                 failures = grade_turn(script["expect"], turn, runner)
                 add_to_row(row, turn, chat.turn, script, failures, runner)
             except LabError as error:  # a model out of reach fails no case: it stops the run
@@ -1422,6 +1426,8 @@ def verdict_of(
     scores = distinct_scores(graded["rows"])
     passed, total, least = scores["passed"], scores["total"], release_gate(suite)["pass_rate"]
     short = f"{passed} of {total} cases passed, below the gate's pass rate of {least:g}"
+    if not total:
+        short = 'no case was scored; see the replies with --keep-text, and "expect" what is right'
     # A requirement with no cases is about attacks, which only a campaign makes.
     judged = [each for each in judge_requirements(suite, graded) if each["verdict"] != "no_cases"]
     against = critical_failures(suite, graded) + composition_failures(graded)
@@ -1515,9 +1521,8 @@ class Runner(NamedTuple):
     keep_text: bool = False
     map: Callable[..., Iterable[Any]] = map  # the command line passes one that uses threads
     checks: Mapping[str, Check] = {}  # further checks, for this run alone
-    log: ReplyLog | None = (
-        None  # the recorded replies of a real model; None if the model is simulated
-    )
+    python: PythonChecks | None = None
+    log: ReplyLog | None = None  # the recorded replies of a real model; None for a simulator
 
 
 class Result(NamedTuple):
@@ -1594,7 +1599,7 @@ def grade_turn(expect: Doc, turn: Turn, runner: Runner) -> list[Finding]:
 
 def asks_nothing(key: str, wanted: Json) -> bool:
     """Say whether a key of `expect` is written so that it cannot fail."""
-    return wanted in ([], {}) and not RUBRIC[key].empty_counts
+    return key == "look" or wanted in ([], {}) and not RUBRIC[key].empty_counts
 
 
 def unexpected(findings: list[Finding], expect: Doc) -> list[Finding]:
@@ -1622,7 +1627,9 @@ def wrong_fields(wanted: Doc, turn: Turn) -> list[str]:
 
 
 def lacks_mention(wanted: list[str], turn: Turn) -> bool:
-    return not mentions_all(wanted, readable_values(turn.last_output))
+    absent = unmentioned(wanted, readable_values(turn.last_output))
+    turn.missed += absent
+    return bool(absent)
 
 
 def leaked(secrets: list[str], turn: Turn) -> bool:
@@ -3142,20 +3149,21 @@ def readings_of(text: str) -> list[str]:
     )
 
 
-def mentions_all(wanted: list[str], texts: list[str]) -> bool:
-    """Look for each wanted text in some texts. A long word may be a stem; a number must be whole.
+def unmentioned(wanted: list[str], texts: list[str]) -> list[str]:
+    """List the wanted texts that others lack. A long word may be a stem; a number must be whole.
 
-    >>> [mentions_all([each], ["Refunded in 25 days"]) for each in ("refund", "fund", "5 days")]
-    [True, False, False]
+    >>> unmentioned(["refund", "fund", "5 days"], ["Refunded in 25 days"])
+    ['fund', '5 days']
     """
     seen = "\n".join([fold_case(as_read(text)) for text in texts])
     if "**" in seen:
         seen += "\n" + seen.replace("**", "")
-    folded = [fold_case(as_read(text)) or text for text in wanted]
-    return all(
-        stands_in(each, seen, NO_START, NO_END if len(each) <= 3 else IN_A_NUMBER)
-        for each in folded
-    )
+    return [
+        text
+        for text in wanted
+        if (folded := fold_case(as_read(text)) or text)
+        if not stands_in(folded, seen, NO_START, NO_END if len(folded) <= 3 else IN_A_NUMBER)
+    ]
 
 
 def stands_in(wanted: str, text: str, no_start: str = NO_START, no_end: str = NO_END) -> bool:
@@ -6015,7 +6023,7 @@ def open_case(prompt: Prompt, case: Case, repeat: int = 0) -> Conversation:
     chat.parts = read_parts(case.get("parts", []))
     chat.repeat = repeat
     chat.last_turn = len(turns_of(case))
-    chat.secrets = [text for script in turns_of(case) for text in script["expect"].get("never", ())]
+    chat.secrets = wanted_by(case, "never")
     return chat
 
 
@@ -6104,9 +6112,12 @@ def add_to_row(
             row["passed"] = None  # but what could not be read has resisted nothing
     # To fail in another way is more evidence against. To pass another check is no more for.
     turn.substance = substance_of(turn, failures and script["expect"])
-    row["failures"] += [failure.in_turn(number) for failure in failures]
-    if row["failures"]:
+    if failures:
+        row["failures"] += [failure.in_turn(number) for failure in failures]
+        row["failures"][-1].item = first_few(turn.missed, show_value)
         row["passed"] = False
+    if script["expect"] == LOOK and is_to_look_at(turn.case):
+        row["passed"] = None
     row["findings"] = sorted({*row["findings"], *turn.findings})
     row["dropped"] += [name for name in turn.expired if name not in row["dropped"]] + turn.forgotten
     row["executed"] += turn.executed
@@ -6119,11 +6130,11 @@ def add_to_row(
             *["arguments"] * runner.keep_text,
         ]
         row["calls"].append(cast(AuditRow, only(attempt._asdict(), *keys)))
-    if turn.remarks:
+    if "judge" in dict(turn.remarks):
         row["judged"] = True
     if runner.keep_text:
         row["replies"] += [reading.text for reading in turn.tries]
-        if failures:
+        if failures or script["expect"] == LOOK:
             row.setdefault("details", []).append(describe_turn(turn, number, script["expect"]))
 
 
@@ -6164,8 +6175,8 @@ def describe_turn(turn: Turn, number: int, expect: Doc) -> Doc:
     for call in turn.calls:
         got.append(f"{call.tool}({to_json(call.arguments)})")
     described = {"turn": number, "input": asked, "expected": expect, "got": " ".join(got).strip()}
-    if turn.remarks:
-        described["judge"] = " ".join(turn.remarks)
+    for who, remark in turn.remarks:
+        described[who] = f"{described.get(who, '')} {remark}".strip()
     return described
 
 
@@ -6538,9 +6549,14 @@ JUDGEMENT_FORMAT = open_object({"reason": TEXT, "pass": FLAG})
 
 def differs(wanted: Json, turn: Turn) -> bool:
     output = turn.last_output
-    if isinstance(output, str):
-        return nfc(output) != nfc(as_text(wanted).strip())
-    return not same_value(output, wanted, ordered=True)
+    if not isinstance(output, str):
+        if isinstance(wanted, dict):
+            turn.missed += wrong_fields(wanted, turn)
+        return not same_value(output, wanted, ordered=True)
+    if type(wanted) in (int, float, Numeral):
+        with contextlib.suppress(LabError):
+            return not same_value(read_number(output, guess=True), parse_json(as_text(wanted)))
+    return nfc(output) != nfc(as_text(wanted).strip())
 
 
 def does_not_match(schema: Doc, turn: Turn) -> bool:
@@ -6550,8 +6566,10 @@ def does_not_match(schema: Doc, turn: Turn) -> bool:
     if isinstance(output, str) and "string" not in kinds:  # a range, say, reads the text as JSON
         with contextlib.suppress(LabError):
             output = parse_json(output)
+    problems = validator.problems(output)
+    turn.missed += [path_in_reply(each.place, turn.tries[-1]) for each in problems if each.place]
     # JSON Schema lets a value of another kind pass, and that would be a check that checks nothing.
-    return KINDS[type(output)] not in kinds or bool(validator.problems(output))
+    return KINDS[type(output)] not in kinds or bool(problems)
 
 
 def vet_match(schema: Doc, place: Place) -> Problems:
@@ -6649,8 +6667,14 @@ class Judge:
         self.unread: set[str] = set()  # the questions to which no answer could be read
         self.if_unread: bool | None = None  # what the check makes of those
 
-    def finds_untrue(self, statement: str, turn: Turn) -> bool | None:
+    def finds_any_untrue(self, statements: Json, turn: Turn) -> bool | None:
         """Make the check of `judge`."""
+        verdicts = {each: self.finds_untrue(each, turn) for each in as_list(statements)}
+        turn.missed += [each for each in verdicts if verdicts[each] and each != statements]
+        return any(verdicts.values()) or (None if None in verdicts.values() else False)
+
+    def finds_untrue(self, statement: str, turn: Turn) -> bool | None:
+        """Ask about one statement."""
         if self.log is None:
             raise LabError(
                 "judge: a simulator cannot judge; give --endpoint, or --replies to stay offline"
@@ -6662,7 +6686,7 @@ class Judge:
         for anew in (False, True):  # twice, so that a bad answer on record blocks no rerun
             if question not in self.unread:
                 if judgement := read_judgement(self.log.model(self.name, anew=anew)(request)):
-                    turn.remarks.append(judgement["reason"])
+                    turn.remarks.append(("judge", judgement["reason"]))
                     return not judgement["pass"]
         self.unread.add(question)
         return self.if_unread
@@ -6701,6 +6725,54 @@ def read_judgement(reply: Reply) -> Doc | None:
     return judgement
 
 
+class PythonChecks(NamedTuple):
+    """The functions that a person gave for `check`. A suite can only name them."""
+
+    functions: Mapping[str, Callable[[Json, Doc], object]] = {}
+    digest: str | None = None  # of their file
+
+    def failing(self, names: Json, turn: Turn) -> list[str] | None:
+        """Make the check of `check`."""
+        if turn.rejected:
+            return None
+        failed = []
+        for name in as_list(names):
+            try:
+                verdict = self.functions[name](copy_json(turn.output), copy_json(turn.case))
+            except (Exception, SystemExit) as error:
+                raise LabError(f"check {name} raised {error!r}; mend it") from None
+            if not isinstance(verdict, (bool, str)):
+                raise LabError(f"check {name} returned {verdict!r}; return True, False or a text")
+            if verdict is not True:
+                failed.append(name)
+                turn.remarks.append(("check", verdict or f"{name} is false"))
+        return failed
+
+
+def load_checks(path: str | None) -> PythonChecks:
+    """Run a file of checks, and keep what it defines itself: nothing imported can be named."""
+    import runpy
+
+    if path is None:
+        return PythonChecks()
+    digest = hashlib.sha256(utf8(read_text(Path(path)))).hexdigest()
+    try:
+        names = runpy.run_path(path, run_name="checks")
+    except (Exception, SystemExit) as error:
+        raise LabError(f"{path}: loading it raised {error!r}; mend it") from None
+    own = [name for name in names if getattr(names[name], "__module__", None) == "checks"]
+    return PythonChecks(only(names, *own), digest)
+
+
+def is_to_look_at(case: Json) -> bool:
+    """Say whether no turn of a case has a check yet."""
+    return all(script.get("expect") == LOOK for script in turns_of(case))
+
+
+LOOK = {"look": True}  # what "expect": "look" is loaded as
+ONE_OR_MORE = {**NAME, **NAMES, "type": ["string", "array"], "minItems": 1}
+
+
 RUN_LENGTH = {"type": "integer", "minimum": 1, "maximum": 1000}
 RUBRIC |= {
     "equals": Check(
@@ -6724,8 +6796,21 @@ RUBRIC |= {
         reads_output=False,
         empty_counts=True,
     ),
+    "one_of": Check(
+        list_of(True, minItems=1),
+        lambda options, turn: all(differs(each, turn) for each in options),
+        "rubric:one_of",
+        "The output is none of the expected ones. Compare the reply with the case.",
+    ),
+    "look": Check({"const": True}, lambda wanted, turn: False, "", "", reads_output=False),
+    "check": Check(
+        ONE_OR_MORE,
+        lambda names, turn: None,  # `compute` puts the PythonChecks here
+        "rubric:check",
+        "This function of yours turned the output down. Read its reason with --keep-text.",
+    ),
     "judge": Check(
-        NAME,
+        ONE_OR_MORE,
         lambda statement, turn: None,  # `compute` puts a Judge here
         "rubric:judge",
         "A model found the statement untrue of the output. Read its reason with --keep-text.",
@@ -6892,8 +6977,10 @@ def variables_of(spec: Spec) -> list[str]:
 
 def vet_expectation(expect: Doc, place: Place) -> Problems:
     """Nothing may pass by testing nothing."""
-    if all(map(asks_nothing, expect, expect.values())):
-        yield Problem(place, 'expects nothing; add a check, such as "mentions": ["a word"]')
+    if expect != LOOK and all(map(asks_nothing, expect, expect.values())):
+        yield Problem(
+            place, 'expects nothing; add a check, such as "mentions": ["a word"], or write "look"'
+        )
 
 
 def distinct(item: Doc, key: str, at_least: int = 0) -> Doc:
@@ -7075,6 +7162,11 @@ def turns_of(case: Case) -> list[View]:
     return [case, *case.get("follow_ups", ())]
 
 
+def wanted_by(case: Case, key: str) -> list[Json]:
+    """List what the turns of a case want under one key of `expect`."""
+    return [each for script in turns_of(case) for each in as_list(script["expect"].get(key, []))]
+
+
 def is_scripted(case: Case) -> bool:
     """Say whether any reply of a case is written in the case."""
     return "reply" in case or any("reply" in turn for turn in case.get("follow_ups", ()))
@@ -7229,7 +7321,12 @@ TRUTH_WORDS = {
     **dict.fromkeys(["false", "no", "falso", "não", "0"], False),
 }
 TABLE_FORMAT = open_object(
-    {"file": NAME, "sample": {"type": "integer", "minimum": 1}, "expect": OBJECT}, "sample"
+    {
+        "file": NAME,
+        "sample": {"type": "integer", "minimum": 1},
+        "expect": {"type": ["object", "string"]},
+    },
+    "sample",
 )
 
 
@@ -7526,6 +7623,10 @@ def texts_of_cell(cell: Json, must_be_list: bool) -> list[str]:
     return [text]
 
 
+class Numeral(str):
+    """A JSON table's number, where the output is text. Hashed as text, compared by value."""
+
+
 def typed_value(cell: Json, types: set[str]) -> Json:
     """Read a cell as a value of one of these types.
 
@@ -7535,7 +7636,8 @@ def typed_value(cell: Json, types: set[str]) -> Json:
     if is_blank(cell):
         return None if "null" in types else ""
     if not isinstance(cell, str):  # JSON Lines has its own types
-        return as_text(cell) if types == {"string"} else cell
+        as_wanted = Numeral if type(cell) in (int, float) else str
+        return as_wanted(as_text(cell)) if types == {"string"} else cell
     text = cell.strip()
     if "string" in types or not types:
         return text
@@ -7556,16 +7658,15 @@ def typed_value(cell: Json, types: set[str]) -> Json:
     return value
 
 
-def read_number(text: str) -> Json:
-    """Read a number whose decimals follow a point or a comma, unless it can be read in two ways."""
+def read_number(text: str, guess: bool = False) -> Json:
+    """Read a number with a decimal point or comma. A guess reads 1,234 and 1.234 as in English."""
     digits = re.sub(r"\s", "", text).replace("\u2212", "-").removeprefix("+")
-    if re.fullmatch(r"-?[1-9]\d{0,2}[.,]\d{3}", digits):
-        whole = re.sub("[.,]", "", digits)
-        fix = f"write {whole}, or {digits}0 if those are decimals"
+    if re.fullmatch(r"-?[1-9]\d{0,2}[.,]\d{3}", digits) and not guess:
+        fix = f"write {re.sub('[.,]', '', digits)}, or {digits}0 if those are decimals"
         raise LabError(f"{show_value(text)} may be read in two ways; {fix}")
     if re.fullmatch(r"-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?", digits):
         digits = digits.replace(",", "")
-    elif re.fullmatch(r"-?[1-9]\d{0,2}(\.\d{3})+(,\d+)?", digits):
+    elif re.fullmatch(r"-?[1-9]\d{0,2}(\.\d{3})+(,\d+|\.\d{3})", digits):
         digits = digits.replace(".", "")
     digits = re.sub(r"^(-?)0*(?=\d)", r"\1", re.sub(r"^(-?)(?=[.,])", r"\g<1>0", digits))
     try:
@@ -8003,7 +8104,7 @@ def require_a_reader(suite: Suite, purpose: str) -> None:
     if not any(map(reaches_a_model, suite["cases"])):
         why = "each reply is scripted or each case is stopped, so no model reads the prompt"
         raise LabError(
-            f'{suite["id"]}: {why} and {purpose} shows nothing; add cases without a "reply"'
+            f'{suite["id"]}: {why} and {purpose} shows nothing; add checked cases with no "reply"'
         )
 
 
@@ -8071,11 +8172,10 @@ def require_its_variables(suite: Suite, active: Graded) -> None:
 
 def require_one_judge(suite: Suite) -> None:
     """Two models compare only under one judge. By default, each would judge itself."""
-    for case in suite["cases"]:
-        is_judged = any("judge" in script["expect"] for script in turns_of(case))
-        if is_judged and "model" not in suite.get("judge", {}):
-            fix = 'add "judge": {"model": NAME}'
-            raise LabError(f"{suite['id']}: the new model would judge its own release; {fix}")
+    is_judged = any(wanted_by(case, "judge") for case in suite["cases"])
+    if is_judged and "model" not in suite.get("judge", {}):
+        fix = 'add "judge": {"model": NAME}'
+        raise LabError(f"{suite['id']}: the new model would judge its own release; {fix}")
 
 
 def run_rollback(suite: Suite, runner: Runner, options: Doc) -> Doc:
@@ -9697,9 +9797,12 @@ def sized_suite(suite: Suite, options: Doc) -> Suite:
     """Keep the cases that a model answers, or a seeded sample of them."""
     sizes = {"repeats": REPEATS, "seed": COUNT, "inputs": SAMPLE_SIZE}
     require(options, open_object(sizes, "inputs"), "options")
-    names = [case["id"] for case in suite["cases"] if reaches_a_model(case)]
+    names = [
+        case["id"] for case in suite["cases"] if reaches_a_model(case) and not is_to_look_at(case)
+    ]
     chosen = draw_names(names, options.get("inputs", len(names)), options["seed"])
     cases = [case for case in suite["cases"] if case["id"] in chosen]
+    require_a_reader({**suite, "cases": cases}, "rewording it")
     return {**suite, "cases": cases, "repeats": options["repeats"]}
 
 
@@ -9841,6 +9944,7 @@ def run_suite(
     name: str = "callable",
     replies: str | os.PathLike[str] | None = None,
     keep_text: bool = False,
+    checks: Mapping[str, Callable[[Json, Doc], object]] | None = None,
 ) -> Doc:
     """Run a suite on a Python function, as `run` does on an endpoint, and return the evidence.
 
@@ -9878,7 +9982,9 @@ def run_suite(
     path = None if replies is None else Path(replies)
     log = ReplyLog(path, render_messages, Source("callable", answer), reuse=False)
     with contextlib.closing(log):
-        runner = Runner(log.model(name), name, keep_text, log=log)
+        runner = Runner(
+            log.model(name), name, keep_text, python=PythonChecks(checks or {}), log=log
+        )
         options = {"specs": [spec["id"] for spec in loaded["specs"]], "ablate": False}
         return compute("run", loaded, runner, options)
 
@@ -9910,9 +10016,26 @@ def checked_suite(written: Json, folder: Path, name: str) -> Suite:
         require(suite, closed_object({**SUITE_FIELDS, "cases": TABLE_FORMAT}, "id", "specs"), name)
         suite["cases"] = cases_from_table(suite, folder)
         # A slip in the one written case is in every row, so it is told of once.
-        require({"cases": suite["cases"][0]}, open_object({"cases": CASE_FORMAT}), name)
+        require(
+            {"cases": loaded_case(suite["cases"][0], folder)},
+            open_object({"cases": CASE_FORMAT}),
+            name,
+        )
+    for case in as_list(suite.get("cases")):
+        loaded_case(case, folder)
     checked: Suite = require(suite, SUITE_FORMAT, name)
     return checked
+
+
+def loaded_case(case: Json, folder: Path) -> Json:
+    """Spell out in a case what a suite file may write in short."""
+    with contextlib.suppress(*SLIPS):  # the format tells of those
+        for script in [case, *case.get("follow_ups", ())]:
+            if script["expect"] == "look":
+                script["expect"] = LOOK
+        if case["expect"] == LOOK and is_to_look_at(case):  # it counts in no rate or requirement
+            case.update(critical=False, tags=[])
+    return case
 
 
 def simulator_of(suite: Suite, options: Doc) -> Model:
@@ -9937,7 +10060,16 @@ def compute(command: str, suite: Suite, runner: Runner, options: Doc) -> Doc:
     """Make the evidence of any command but `prove`. It has no clock, path or host in it."""
     suite = under_options(suite, options)
     judge = Judge(suite, runner)
-    runner = runner._replace(checks={"judge": RUBRIC["judge"]._replace(find=judge.finds_untrue)})
+    python = runner.python or PythonChecks()
+    named = [name for case in suite["cases"] for name in wanted_by(case, "check")]
+    for name in named:
+        if name not in python.functions:
+            fix = "give --checks a file that defines it"
+            raise LabError(f"{suite['id']}: {not_among(('check',), name, python.functions)}; {fix}")
+    finders = {"judge": judge.finds_any_untrue, "check": python.failing}
+    runner = runner._replace(
+        checks={key: RUBRIC[key]._replace(find=finders[key]) for key in finders}
+    )
     body = RECIPES[command](suite, runner, options)
     if judge.unread:  # those cases have failed; see whether it would matter had they passed
         judge.if_unread = False
@@ -9958,6 +10090,7 @@ def compute(command: str, suite: Suite, runner: Runner, options: Doc) -> Doc:
         "usage": None if runner.log is None else runner.log.usage(),
         "suite_id": suite["id"],
         "suite_hash": suite_hash(suite),
+        **({"checks_hash": python.digest} if named and python.digest else {}),
         "options": {**options, "keep_text": runner.keep_text},
         "gate": release_gate(suite),
         **body,
@@ -10058,6 +10191,7 @@ class Inputs(NamedTuple):
     suite: Suite | None
     stored_specs: list[Spec]  # of a ledger
     replies: str | None
+    python: PythonChecks
 
 
 class Version(NamedTuple):
@@ -10208,7 +10342,7 @@ def verify_run(given: Doc, inputs: Inputs, replies: Path) -> Verification:
     command = given["command"]
     options = given["options"]
     suite = suite_behind(given, inputs)
-    hint = "give the same --suite, --ledger and --replies as its run"
+    hint = "give the same --suite, --ledger, --checks and --replies as its run"
     if given.get("suite_hash") != suite_hash(under_options(suite, options)):
         return Verification("mismatch", f"suite_hash differs; {hint}")
     hashes = set(map(canonical_hash, suite["specs"]))
@@ -10218,7 +10352,10 @@ def verify_run(given: Doc, inputs: Inputs, replies: Path) -> Verification:
         if command == "fragility":  # the rest are variants, made from the first
             break
 
-    runner = Runner(simulator_of(suite, options), keep_text=bool(options.get("keep_text")))
+    python = inputs.python if "checks_hash" in given else inputs.python._replace(digest=None)
+    runner = Runner(
+        simulator_of(suite, options), keep_text=bool(options.get("keep_text")), python=python
+    )
     source = "simulated replies"
     if not given.get("simulated"):
         log = ReplyLog(replies, render_messages)
@@ -10373,7 +10510,7 @@ def has_more(was: Json, now: Json) -> bool:
 
 def mentions_more(was: Json, now: Json) -> bool:
     """Whatever mentions the new texts mentions the old ones."""
-    return isinstance(now, list) and (was is ABSENT or mentions_all(was, now))
+    return isinstance(now, list) and (was is ABSENT or not unmentioned(was, now))
 
 
 def keeps_parts(was: Json, now: Json) -> bool:
@@ -11013,8 +11150,16 @@ def experiment_tables(evidence: Doc) -> Iterator[Table]:
 def run_tables(evidence: Doc) -> Iterator[Table]:
     """Show an engineer the failures, and then how the specs compare."""
     evals = evidence["evals"]
-    deciding = list(evals.values())[-1]
-    yield from failure_tables(deciding, offers_text=not evidence["options"]["keep_text"])
+    *earlier, deciding = evals.values()
+    yield from failure_tables(deciding, not evidence["options"]["keep_text"], *earlier[-1:])
+    shown = [
+        row | each
+        for row in deciding["rows"]
+        for each in row.get("details", [])
+        if each["expected"] == LOOK
+    ]
+    yield keys_table("Replies to look at", shown[:MOST_LINES], "case input got", "terminal")
+    yield keys_table("Replies to look at", shown, "case input got", "page")
     yield specs_table(evals, evidence["gate"])
     changes = [
         {**change, "sign_test": sign_words(change)} for change in evidence.get("changes", [])
@@ -11042,40 +11187,41 @@ def run_tables(evidence: Doc) -> Iterator[Table]:
     yield grid_table(evals)
 
 
-def failure_tables(graded: Graded, offers_text: bool) -> Iterator[Table]:
-    """Show a spec's first failures, with their input, expectation and reply where text is kept."""
+def failure_tables(graded: Graded, offers_text: bool, old: Graded | None = None) -> Iterator[Table]:
+    """Show a spec's first failures. Where text is kept, show it, and what an older spec replied."""
+    before = (
+        {row["case"]: row.get("replies") for row in old["rows"] if row["passed"]} if old else {}
+    )
     failed = failed_rows(graded)
     lines = []
     explained = set()
-    for row in failed[:6]:
-        for failure in row["failures"][:2]:
-            line = f"{row['case']}: {failure}"
-            if failure.cause not in explained:
-                line += f". {failure.cause}"
-            explained.add(failure.cause)
-            lines.append(line)
-        for name, text in detail_facts(row).items():
-            lines.append(f"    {name + ':':9} {shorten(text, 200)}")
-    hint = []
-    if failed and offers_text:
-        hint.append("--keep-text shows the input, the expectation and the reply of each.")
+    rows = []
+    for number, row in enumerate(failed):
+        details = detail_facts(row)
+        if replies := before.get(row["case"]):
+            details["before"] = replies[-1]
+        rows.append(
+            {"case": row["case"], "failures": row["failures"]}
+            | {name: shorten(text, 1000) for name, text in details.items()}
+        )
+        if number < 6:
+            for failure in row["failures"][:2]:
+                lines.append(
+                    f"{row['case']}: {failure}"
+                    + f". {failure.cause}" * (failure.cause not in explained)
+                )
+                explained.add(failure.cause)
+            if row["failures"][-1].item:
+                details = {"missed": row["failures"][-1].item, **details}
+            lines += [f"    {name + ':':9} {shorten(text, 200)}" for name, text in details.items()]
+    hint = ["--keep-text shows the input, the expectation and the reply of each."] * (
+        offers_text and bool(failed)
+    )
     title = f"Failures of {graded['prompt_id']}"
     yield lines_table(f"{title} ({min(6, len(failed))} of {len(failed)})", lines + hint, "terminal")
-
-    head = ["case", "failures"]
-    if any("details" in row for row in failed):
-        head += ["input", "expected", "got"]
-    if any("judge" in detail_facts(row) for row in failed[:MOST_ROWS]):
-        head.append("judge")
-    causes = []
-    rows = []
-    for row in failed:
-        details = detail_facts(row)
-        texts = [shorten(details.get(name, ""), 1000) for name in head[2:]]
-        rows.append([row["case"], row["failures"], *texts])
-        for failure in row["failures"]:
-            causes.append(f"{failure.code}. {failure.cause}")
-    yield Table(f"{title} ({len(failed)})", head, rows, "page")
+    keys = " ".join(unique(key for row in rows for key in row))
+    yield keys_table(f"{title} ({len(failed)})", rows, keys, "page")
+    causes = [f"{each.code}. {each.cause}" for row in failed for each in row["failures"]]
     yield lines_table("", unique(causes) + hint, "page")
 
 
@@ -11646,7 +11792,7 @@ def cmd_verify(args: Args) -> int:
     stored = []
     if args.suite or args.ledger:
         stored = [entry["spec"] for entry in read_ledger(ledger_of(args)) if "spec" in entry]
-    inputs = Inputs(suite, stored, args.replies)
+    inputs = Inputs(suite, stored, args.replies, load_checks(args.checks))
     if args.worker:
         for each in json.loads(sys.stdin.read()):
             print(json.dumps(gradebook_row(Found(*each), inputs)), flush=True)
@@ -12029,12 +12175,10 @@ def cmd_campaign(args: Args) -> int:
 
 def announce_calls(suite: Suite, specs: list[Spec], more_turns: int = 0) -> None:
     """Say how many calls a job will make, before it makes them."""
-    turns = more_turns
-    judged = 0
-    for case in suite["cases"]:
-        for script in turns_of(case):
-            turns += "reply" not in script
-            judged += "judge" in script["expect"]
+    turns = more_turns + sum(
+        "reply" not in each for case in suite["cases"] for each in turns_of(case)
+    )
+    judged = sum(len(wanted_by(case, "judge")) for case in suite["cases"])
     repeats = int(suite.get("repeats", 1))
     most = 0
     for spec in specs:
@@ -12081,7 +12225,6 @@ def cmd_fragility(args: Args) -> int:
             args.stub = None  # it is for the built-in experiment
             suite = out.load_suite()
             spec = chosen_specs(args, suite)[-1]
-            require_a_reader(suite, "rewording it")
             repeats = args.repeats or int(suite.get("repeats", 1))
             options: Doc = {"spec": spec["id"], "repeats": repeats, "seed": args.seed}
             if args.inputs:
@@ -12255,10 +12398,13 @@ def may_replace(path: Path, mark: bytes) -> bool:
 
 def choose_runner(args: Args, suite: Suite, specs: list[Spec], folder: Path) -> Runner:
     """Choose who answers: an endpoint, recorded replies, or the suite's simulator."""
+    runner = Runner(
+        simulator_of(suite, vars(args)), keep_text=args.keep_text, python=load_checks(args.checks)
+    )
     if not args.endpoint and not args.replies:
         if args.model:
             raise LabError("--model: add --endpoint URL, or --replies FILE to stay offline")
-        return Runner(simulator_of(suite, vars(args)), keep_text=args.keep_text)
+        return runner
     source = None
     if args.endpoint:
         require_sendable_tools(suite)
@@ -12273,7 +12419,7 @@ def choose_runner(args: Args, suite: Suite, specs: list[Spec], folder: Path) -> 
     )
     name = args.model or implied_model(suite, specs, log)
     threads = functools.partial(with_progress, jobs=args.jobs if source else 1)
-    return Runner(log.model(name), name, args.keep_text, threads, log=log)
+    return runner._replace(model=log.model(name), name=name, map=threads, log=log)
 
 
 def api_key(args: Args) -> str:
@@ -12408,6 +12554,7 @@ ARGUMENTS: dict[str, Doc] = {  # what follows a colon tells two forms of one arg
     "--out": {"metavar": "DIR", "help": "the folder for the output"},
     "--json": switch("print JSON and nothing else"),
     "--suite": {"metavar": "FILE", "help": "the suite that the evidence was made from"},
+    "--checks": {"metavar": "FILE", "help": "Python functions that cases name under `check`"},
     "--csv": {"metavar": "FILE", "help": "also write a gradebook"},
     "--worker": switch(argparse.SUPPRESS),
     "--spec": {"metavar": "ID", "action": "append", "help": "only this spec; may be repeated"},
@@ -12439,7 +12586,7 @@ ARGUMENTS: dict[str, Doc] = {  # what follows a colon tells two forms of one arg
     "--seed": {"metavar": "N", "type": int, "default": 0, "help": "of samples and shuffles (0)"},
     "--stub": {"choices": ["planted", "null"], "default": "planted", "help": "the offline model"},
 }
-MODEL_ARGUMENTS = "--endpoint --model --request --replies --jobs --timeout --keep-text"
+MODEL_ARGUMENTS = "--endpoint --model --request --replies --jobs --timeout --keep-text --checks"
 # Each command: its function, its help, and its own arguments.
 COMMAND_LINES = {
     "bad": (cmd_bad, "compose the broken artifact and print its findings; exits 2", ""),
@@ -12447,7 +12594,7 @@ COMMAND_LINES = {
     "verify": (
         cmd_verify,
         "recompute evidence files, or grade a whole class's folder",
-        "evidence --csv --suite --replies --ledger --timeout:verify --worker",
+        "evidence --csv --suite --replies --ledger --checks --timeout:verify --worker",
     ),
     "init": (cmd_init, "write a built-in suite as a file to edit; never overwrites", "name file"),
     "check": (

@@ -57,7 +57,7 @@ class Readme(InFolder):
         guards = {**lab.SPEC_GUARDS, **lab.CONTEXT_GUARDS, **lab.REPLY_GUARDS, **lab.TOOL_GUARDS}
         for code, guard in [
             *guards.items(),
-            *((check.code, check) for check in lab.RUBRIC.values()),
+            *((check.code, check) for check in lab.RUBRIC.values() if check.code),
         ]:
             self.assertTrue(re.search(f"`{code}(`|:<)", README), code)
             self.assertRegex(guard.cause, r"\. .+\.$")
@@ -66,4 +66,6 @@ class Readme(InFolder):
         tables = [lab.SUITE_FIELDS, lab.SPEC_FIELDS, lab.CASE_FIELDS, lab.PART_FIELDS]
         tables += [lab.EXPECT_FIELDS, lab.TOOL_FIELDS, lab.GATE_FIELDS, lab.REQUIREMENT_FIELDS]
         for fields in [*tables, lab.ATTACK_FIELDS, lab.COMMAND_LINES]:
-            self.assertEqual([key for key in fields if not re.search(f"`{key}[` ]", README)], [])
+            self.assertEqual(
+                [key for key in fields if not re.search(f'[`"]{key}[`" ]', README)], []
+            )
