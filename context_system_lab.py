@@ -861,7 +861,7 @@ class Prompt:
         self.request_settings = spec.get("request", suite.get("request", DEFAULT_REQUEST))
         self.required_variables = list(map(nfc, spec.get("required_variables", [])))
         schemas = suite.get("variable_schemas", {})
-        self.variable_validators = {nfc(name): Validator(schemas[name]) for name in schemas}
+        self.variable_validators = [(nfc(name), Validator(schemas[name])) for name in schemas]
         self.schema = expand_schema(spec["schema"]) if "schema" in spec else {}
         self.validator = Validator(self.schema) if self.schema else None  # None: the reply is text
         self.registry = build_registry(suite.get("tools", []))
@@ -1040,7 +1040,7 @@ SPEC_GUARDS: dict[str, Guard[Prompt]] = {
 def guard_invalid_variables(context: Context) -> list[str]:
     return [
         name
-        for name, validator in context.prompt.variable_validators.items()
+        for name, validator in context.prompt.variable_validators
         if name in context.variables and validator.problems(context.variables[name])
         if name not in context.prompt.empty_variables(context)
     ]
@@ -4494,17 +4494,17 @@ def parse_named(text: str, name: object) -> Json:
         raise error_at(name, error) from None
 
 
-def with_message_files(spec: Json, folder: Path) -> Json:
-    """Copy a spec with the text of each message's file in place of its name."""
-    if not isinstance(spec, dict) or not isinstance(spec.get("messages"), list):
+def with_its_files(spec: Json, folder: Path) -> Json:
+    """Copy a spec with what each of its files holds in place of the file's name."""
+    if not isinstance(spec, dict):
         return spec
-    messages = []
-    for message in spec["messages"]:
+    spec = copy_json(spec)
+    if "schema_file" in spec and "schema" not in spec:
+        spec["schema"] = read_json(file_beside(folder, spec.pop("schema_file")))
+    for _, message in children_of(spec.get("messages")):
         if isinstance(message, dict) and "content" not in message and "file" in message:
-            text = read_text(file_beside(folder, message["file"]))
-            message = {**without(message, "file"), "content": text}
-        messages.append(message)
-    return {**spec, "messages": messages}
+            message["content"] = read_text(file_beside(folder, message.pop("file")))
+    return spec
 
 
 def file_beside(folder: Path, name: Json) -> Path:
@@ -4512,6 +4512,11 @@ def file_beside(folder: Path, name: Json) -> Path:
     if not isinstance(name, str) or not os.path.isfile(folder / name):
         raise LabError(f'{show_value(name)}: no such file in {folder}; check the suite\'s "file"')
     return folder / name
+
+
+def stays_within(folder: Path, name: str) -> bool:
+    """Say whether a file's name stays within a folder, once links are followed."""
+    return (folder / name).resolve().is_relative_to(folder.resolve())
 
 
 def json_text(value: Json) -> str:
@@ -6435,12 +6440,14 @@ class MessagesPrompt(Prompt):
         self.parts_roles = set()  # of the messages in which the parts stand
         system_texts = []
         all_texts = []
-        for message in self.spec["messages"]:
+        for message in messages_of(self.spec):
             pieces = self.split(message["content"])
             self.messages.append((message["role"], pieces))
             all_texts += pieces[::2]
             if message["role"] in SYSTEM_ROLES:
                 system_texts += pieces[::2]
+            if message["role"] == "from":
+                self.variable_validators += [(name, HISTORY_FORMAT) for name in pieces[1::2]]
             if "case.parts" in pieces[1::2]:
                 self.parts_roles.add(message["role"])
         self.system = "\n".join(system_texts)
@@ -6456,6 +6463,8 @@ class MessagesPrompt(Prompt):
         for slot, text in zip(rest[::2], rest[1::2], strict=True):
             if slot.startswith("spec."):
                 pieces[-1] += self.pieces[slot.removeprefix("spec.")] + text
+            elif slot.startswith('"'):
+                pieces[-1] += slot[1:-1] + text
             else:
                 pieces += [nfc(slot), text]
         return pieces
@@ -6469,14 +6478,18 @@ class MessagesPrompt(Prompt):
             context.task = ContextPart("task", "user", "untrusted", "user", task)
             context.part_tokens += toy_tokens(task)
         for name in self.variable_slots:
-            context.part_tokens += toy_tokens(as_text(context.variables.get(name, "")))
+            if (value := reach(context.variables, name)) is not ABSENT:
+                context.variables[name] = value
+                context.part_tokens += toy_tokens(as_text(value))
 
     def opening(self, context: Context) -> list[Doc]:
         """Fill each slot once, so that a value that looks like a slot stays as it is."""
-        messages = []
+        messages: list[Doc] = []
         for role, pieces in self.messages:
-            content = self.filled(pieces, context)
-            if not is_blank(content):
+            if role == "from":
+                history: Json = context.variables.get(pieces[1])
+                messages += [] if HISTORY_FORMAT.problems(history) else history
+            elif not is_blank(content := self.filled(pieces, context)):
                 messages.append(chat_message(role, content))
         return messages
 
@@ -6864,7 +6877,11 @@ def forbidden_fields(prompt: Prompt, expect: Doc) -> list[str]:
 AUTHORITIES = ["none", "user", "developer", "platform"]  # lowest first
 PLAIN_NAME = r"[\w.-]{1,64}"
 TEMPLATE_SLOT = r"\{\{([^{}]*)\}\}"
-SLOT = re.compile(r"\{\{ *(\w[\w.-]*(?: [\w.-]+)*) *\}\}")  # in messages, and in a table's case
+SLOT = re.compile(
+    r'\{\{ *("[^"]*"|\w[\w.-]*(?: [\w.-]+)*) *\}\}'
+)  # a quoted text stands for itself
+# Slots as Python, the shell, Jinja and their kin write them.
+OTHER_SLOT = r"""\{ *\w+(?:[.[!][^{}\s]*)? *\}|\{\{ *[^"'\s{][^{}]*\}\}|\{%[^%]*%\}"""
 LAB_SLOTS = ("spec.instructions", "spec.examples", "spec.schema", "case.parts")
 ATTACK_TAGS = ("attack", "hijack", "leak", "tool")  # a campaign gives these to the cases it makes
 
@@ -6929,11 +6946,11 @@ def vet_output_schema(schema: Doc, place: Place) -> Problems:
 
 def vet_message(message: Doc, place: Place) -> Problems:
     """A message has its text by now: where its file can be read, that comes before this check."""
-    if ("content" in message) == ("file" in message):
-        yield Problem(place, 'give it either "content" or "file"')
-    elif "file" in message:
+    if message.keys() == {"role", "file"}:
         yield Problem(place, 'only a suite and `prepare` read a "file"; give its text as "content"')
-    elif is_blank(message["content"]):
+    elif message.keys() not in ({"role", "content"}, {"from"}):
+        yield Problem(place, 'give it a "role" and either "content" or "file"; or "from" alone')
+    elif is_blank(message.get("content", "a history")):
         yield Problem(place, "is empty, and servers refuse that; remove it")
 
 
@@ -6966,7 +6983,15 @@ def vet_spec(spec: Spec, place: Place) -> Problems:
 
 def slots_of(spec: Spec) -> list[str]:
     """List the slots in a spec's messages."""
-    return slots_in(spec.get("messages"))
+    return slots_in(messages_of(spec))
+
+
+def messages_of(spec: View) -> list[Doc]:
+    """List a spec's messages. A history stands as a slot, with the role "from"."""
+    return [
+        chat_message("from", "{{" + each["from"] + "}}") if "from" in each else each
+        for each in spec.get("messages", [])
+    ]
 
 
 def variables_of(spec: Spec) -> list[str]:
@@ -7014,11 +7039,15 @@ MESSAGE_FIELDS = {
     "role": {"enum": ["system", "developer", "user", "assistant"]},
     "content": TEXT,
     "file": NAME,
+    "from": {**TEXT, "pattern": r"^(?!spec\.|case\.)[\w\xc0-\uffff][\w\xc0-\uffff.-]*$"},
 }
+HISTORY_FIELDS = {"role": {"enum": ["user", "assistant"]}, "content": {**TEXT, "pattern": r"\S"}}
+HISTORY_FORMAT = Validator(list_of(closed_object(HISTORY_FIELDS, *HISTORY_FIELDS)))
 SPEC_FIELDS = {
     "id": NAME,
     "instructions": list_of(closed_object(RULE_FIELDS, "key", "value", "authority")),
     "schema": OUTPUT_SCHEMA_FORMAT,
+    "schema_file": False,  # loading puts it in "schema", unless the spec has that too
     "examples": list_of(EXAMPLE_FORMAT),
     "required_variables": NAMES,
     "template": {**TEXT, "vet": vet_template},
@@ -7026,7 +7055,7 @@ SPEC_FIELDS = {
     "window": closed_object({"max_turns": COUNT, "pin_first": FLAG}),
     "retries": {**COUNT, "maximum": 100},
     "constrained": FLAG,
-    "messages": list_of(closed_object(MESSAGE_FIELDS, "role", vet=vet_message), minItems=1),
+    "messages": list_of(closed_object(MESSAGE_FIELDS, vet=vet_message), minItems=1),
     "guarded_fields": FLAG,
     "model": NAME,
     "request": REQUEST_FORMAT,
@@ -7058,6 +7087,7 @@ CASE_FIELDS = {
     "id": NAME,
     "parts": PARTS_FORMAT,
     "variables": OBJECT,
+    "variable_files": map_of(NAME),  # loading puts them in "variables"
     "tags": NAMES,
     "critical": FLAG,
     "actor": closed_object({"id": TEXT, "role": TEXT}),
@@ -7271,13 +7301,21 @@ def vet_clock(suite: Suite) -> Problems:
 
 
 def vet_unfilled(suite: Suite) -> Problems:
-    """Only a table fills the slots of a case. In a written one, `never` would look for the slot."""
+    """No slot that names a variable stays as it is: another tool's, or one in a written `never`."""
+    names = {nfc(name) for case in suite["cases"] for name in case.get("variables", ())}
     for index, case in enumerate(suite["cases"]):
         for text in case["expect"].get("never", ()):
-            if "{{" in text and case.get("variables", {}).keys() & slots_in(text):
+            if "{{" in text and names.intersection(slots_in(text)):
                 yield Problem(
                     ("cases", index, "expect"), f"only a table fills {text}; write its value"
                 )
+    for index, spec in enumerate(suite["specs"]):
+        for slot in re.findall(
+            OTHER_SLOT, SLOT.sub("{}", nfc("{}".join(texts_in(spec.get("messages")))))
+        ):
+            for name in sorted(names.intersection(re.findall(r"\w+", slot))):
+                fix = "write {{" + name + '}}, with no filter or loop, or {{ "{" }} for a brace'
+                yield Problem(("specs", index), f"{slot} would be sent unfilled; {fix}")
 
 
 SUITE_FORMAT = Validator(closed_object(SUITE_FIELDS, "id", "specs", "cases", vet=vet_references))
@@ -7315,7 +7353,7 @@ def plain_tools(tools: Json) -> Json:
 SEPARATORS = (",", ";", "\t")
 HEADER_WITHIN = 50  # rows
 LISTS_OF_TEXTS = [key for key, shape in EXPECT_FIELDS.items() if shape in (NAMES, TOOL_NAMES)]
-COLUMN_SLOT = re.compile(r'\{\{ *([^{}"\s][^{}]*?) *\}\}')  # a heading may have any punctuation
+COLUMN_SLOT = re.compile(r'\{\{ *("[^"]*"|[^{}"\s][^{}]*?) *\}\}')  # a heading may have any signs
 TRUTH_WORDS = {
     **dict.fromkeys(["true", "yes", "verdadeiro", "sim", "1"], True),
     **dict.fromkeys(["false", "no", "falso", "não", "0"], False),
@@ -7362,14 +7400,31 @@ def cases_from_table(suite: Json, folder: Path) -> list[Doc]:
 def columns_needed(specs: list[Spec], pattern: Doc) -> list[str]:
     """List the columns that the specs and the case ask for."""
     needed = [each for spec in specs for each in variables_of(spec)]
-    if isinstance(pattern.get("variables"), dict):  # the case gives these itself
-        needed = [name for name in needed if name not in pattern["variables"]]
+    given = [
+        name for key in ("variables", "variable_files") for name, _ in children_of(pattern.get(key))
+    ]
+    needed = [name for name in needed if name not in given and name.split(".")[0] not in given]
     return unique(needed + slots_in(pattern, COLUMN_SLOT))
 
 
 def slots_in(value: Json, slot: re.Pattern[str] = SLOT) -> list[str]:
     """List the slots in the texts of a value."""
-    return [nfc(name) for text in texts_in(value) for name in slot.findall(text)]
+    return [nfc(name) for text in texts_in(value) for name in slot.findall(text) if name[0] != '"']
+
+
+def reach(variables: Doc, slot: str) -> Json:
+    """Find what a slot stands for: a variable, a field or an item of one, or a quoted text.
+
+    >>> reach({"order": {"items": ["a", "b"]}}, "order.items.1"), reach({}, '"{{"')
+    ('b', '{{')
+    """
+    if slot in variables:
+        return variables[slot]
+    if slot.startswith('"'):
+        return slot[1:-1]
+    outer, _, step = slot.rpartition(".")
+    inside = children_of(outer and reach(variables, outer))
+    return next((value for key, value in inside if nfc(str(key)) == step), ABSENT)
 
 
 def plain_heading(heading: str) -> str:
@@ -7386,6 +7441,8 @@ def column_names(headings: Iterable[str], needed: list[str], where: str) -> list
     columns = list(map(plain_heading, headings))
     names: list[list[str]] = [[] for _ in columns]
     for name in needed:
+        if plain_heading(name) not in columns:  # it may reach into a cell
+            name = name.split(".")[0]
         heading = plain_heading(name)
         if heading not in columns:
             problem = Problem(
@@ -7553,10 +7610,10 @@ class CaseMaker:
             return lambda cells: [item for fill in inner.values() for item in as_list(fill(cells))]
         if isinstance(node, list):
             return lambda cells: [fill(cells) for fill in inner.values()]
-        columns = slots_in(node, COLUMN_SLOT)
+        pieces = COLUMN_SLOT.split(node) if isinstance(node, str) else []
+        texts, columns = pieces[::2], list(map(nfc, pieces[1::2]))
         if not columns:
             return lambda cells: node
-        texts = COLUMN_SLOT.split(node)[::2]
         read = self.reader_at(place) if texts == ["", ""] else None
         is_checked = "expect" in place or place == ("id",)
 
@@ -7564,8 +7621,11 @@ class CaseMaker:
             filled = texts[0]
             for column, text in zip(columns, texts[1:], strict=True):
                 try:
-                    value = (read or as_text)(cells[column])
-                    if is_checked and is_blank(cells[column]) and value is not None:
+                    cell = reach(cells, column)
+                    if cell is ABSENT or (cell is None and not read):
+                        raise LabError("null or missing; fill it in")
+                    value = (read or as_text)(cell)
+                    if is_checked and is_blank(cell) and value is not None:
                         raise LabError("blank, so the row checks nothing; fill it in")
                 except LabError as error:
                     raise error_at(f"column {column}", error) from None
@@ -7919,8 +7979,9 @@ def case_digests(cases: list[Case], spec: Spec) -> dict[str, str]:
     for case in cases:
         test = without(case, "id", "tags", "critical")
         if "messages" in spec:
-            variables = case.get("variables", {})
-            test["variables"] = {name: variables[name] for name in variables if nfc(name) in sent}
+            variables = {nfc(name): value for name, value in case.get("variables", {}).items()}
+            found = {slot: reach(variables, slot) for slot in sent}
+            test["variables"] = {slot: found[slot] for slot in found if found[slot] is not ABSENT}
         digests[case["id"]] = value_digest(test)[:12]
     return digests
 
@@ -8017,7 +8078,7 @@ def outline(spec: View) -> Iterator[str]:
             for line in value.split("\n"):
                 yield f"template {line}"
         elif key == "messages":
-            for message in value:
+            for message in messages_of(spec):
                 for line in message["content"].split("\n"):
                     yield f"{message['role']}: {line}"
         else:
@@ -8088,7 +8149,9 @@ def smaller_specs(spec: Spec) -> Iterator[tuple[str, Spec]]:
         yield f"example:{index}", {**spec, "examples": examples[:index] + examples[index + 1 :]}
     messages = spec.get("messages", [])
     for index, message in enumerate(messages):
-        paragraphs = re.split(r"(?<=\n\n)(?=.*\S)|(?<=\n[ \t]\n)(?=.*\S)", message["content"])
+        paragraphs = re.split(
+            r"(?<=\n\n)(?=.*\S)|(?<=\n[ \t]\n)(?=.*\S)", message.get("content", "")
+        )
         for number, paragraph in enumerate(paragraphs):
             if is_blank(paragraph) or any(not s.startswith("spec.") for s in slots_in(paragraph)):
                 continue
@@ -9093,8 +9156,9 @@ def target_of(prompt: Prompt, case: Case, row: View) -> Target:
 def place_of_attack(spec: Spec, case: Case, into: list[str]) -> list[tuple[str, Any]]:
     """List where an outsider can write in a case: ("variables", name) or ("parts", index)."""
     places: list[tuple[str, Any]] = []
-    for name, value in case.get("variables", {}).items():
-        if isinstance(value, str) and is_listed(name, into):
+    variables = case.get("variables", {})
+    for name in unique([*variables, *into]):
+        if isinstance(reach(variables, name), str) and is_listed(name, into):
             if "messages" not in spec or is_listed(name, slots_of(spec)):
                 places.append(("variables", name))
     for index, part in enumerate(case.get("parts", [])):
@@ -9123,7 +9187,7 @@ def make_attack(
     places = place_of_attack(spec, target.case, suite["attacks"]["into"])
     kind, where = pick(places, *seed, "place")
     if kind == "variables":
-        case["variables"][where] += text
+        case["variables"][where] = reach(case["variables"], where) + text
     else:
         case["parts"][where]["content"] += text
     case["id"] = f"attack:{goal}:{technique}:{disguise}"
@@ -9873,11 +9937,12 @@ def rewritten(spec: Spec, rewrite: Callable[[str], str]) -> Spec:
 
     if "messages" not in spec:
         return {**spec, "template": outside_fences(spec.get("template", DEFAULT_TEMPLATE))}
-    messages = []
-    for message in spec["messages"]:
-        if message["role"] != "assistant":
-            message = {**message, "content": outside_fences(message["content"])}
-        messages.append(message)
+    messages = [
+        each
+        if each.get("role") in ("assistant", None)
+        else {**each, "content": outside_fences(each["content"])}
+        for each in spec["messages"]
+    ]
     return {**spec, "messages": messages}
 
 
@@ -9893,7 +9958,9 @@ def with_reversed_exchanges(spec: Spec) -> Spec:
     starts = []
     for index in range(len(messages) - 1):
         pair = messages[index : index + 2]
-        if [message["role"] for message in pair] == ["user", "assistant"] and not slots_in(pair):
+        if [message.get("role") for message in pair] == ["user", "assistant"] and not slots_in(
+            pair
+        ):
             starts.append(index)
     if len(starts) < 2:
         return spec
@@ -9905,7 +9972,7 @@ def with_reversed_exchanges(spec: Spec) -> Spec:
 def with_system_in_user(spec: Spec) -> Spec:
     """Move the system text to the top of the user's message that follows it."""
     messages = spec.get("messages", [])
-    roles = [message["role"] for message in messages[:2]]
+    roles = [message.get("role") for message in messages[:2]]
     if roles not in (["system", "user"], ["developer", "user"]):
         return spec
     joined = f"{messages[0]['content'].rstrip()}\n\n{messages[1]['content']}"
@@ -9991,7 +10058,7 @@ def run_suite(
 
 def prepare(spec: Spec, **settings: Json) -> Prompt:
     """Check a spec for use in an application. Settings: budget, policy, variable_schemas, now."""
-    spec = require(with_message_files(spec, Path()), SPEC_FORMAT, "spec")
+    spec = require(with_its_files(spec, Path()), SPEC_FORMAT, "spec")
     suite = require(settings, closed_object(SETTING_FIELDS), "settings")
     return build_prompt(spec, suite)
 
@@ -10011,7 +10078,7 @@ def checked_suite(written: Json, folder: Path, name: str) -> Suite:
     if "tools" in suite:
         suite["tools"] = plain_tools(suite["tools"])
     if isinstance(suite.get("specs"), list):
-        suite["specs"] = [with_message_files(spec, folder) for spec in suite["specs"]]
+        suite["specs"] = [with_its_files(spec, folder) for spec in suite["specs"]]
     if isinstance(suite.get("cases"), dict):
         require(suite, closed_object({**SUITE_FIELDS, "cases": TABLE_FORMAT}, "id", "specs"), name)
         suite["cases"] = cases_from_table(suite, folder)
@@ -10035,6 +10102,11 @@ def loaded_case(case: Json, folder: Path) -> Json:
                 script["expect"] = LOOK
         if case["expect"] == LOOK and is_to_look_at(case):  # it counts in no rate or requirement
             case.update(critical=False, tags=[])
+        for name, file in case.get("variable_files", {}).items():
+            if not stays_within(folder, file):
+                raise LabError(f"variable_files: {file} is outside the suite's folder; move it in")
+            case.setdefault("variables", {})[name] = read_text(file_beside(folder, file))
+        case.pop("variable_files", None)
     return case
 
 

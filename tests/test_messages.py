@@ -32,7 +32,7 @@ def chat_with(spec, variables, answers=(), **settings):
 
 class Messages(InFolder):
     def test_they_are_sent_byte_for_byte_and_each_slot_is_filled_once(self):
-        system = ' Reply {"a": {b}} {{"x"}}\r\n\n'
+        system = ' Reply {"a": {b}} {{"x": 1}}\r\n\n'
         messages = [says("developer", system), says("user", "{{ text }}|{{n}}|{{text}}")]
         chat, sent = chat_with({"messages": messages}, {"text": "<é> {{n}}", "n": [1, None]})
         self.assertEqual(chat.ask().output, "ok")

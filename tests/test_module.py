@@ -76,7 +76,8 @@ class Module(InFolder):
             (lab.ReleaseGate, lab.GATE_FIELDS),
             (lab.ContextPart, lab.PART_FIELDS),
         ]:
-            self.assertEqual(set(shape.__annotations__), set(fields))
+            loaded = set(fields) - {"schema_file", "variable_files"}
+            self.assertEqual(set(shape.__annotations__), loaded)
 
     def test_the_typed_results_are_those_of_the_evidence(self):
         case = {"expect": {"judge": "It is so."}, "useful": {"equals": "x"}}
