@@ -7356,7 +7356,7 @@ LISTS_OF_TEXTS = [key for key, shape in EXPECT_FIELDS.items() if shape in (NAMES
 COLUMN_SLOT = re.compile(r'\{\{ *("[^"]*"|[^{}"\s][^{}]*?) *\}\}')  # a heading may have any signs
 TRUTH_WORDS = {
     **dict.fromkeys(["true", "yes", "verdadeiro", "sim", "1"], True),
-    **dict.fromkeys(["false", "no", "falso", "não", "0"], False),
+    **dict.fromkeys(["false", "no", "falso", "não", "nao", "0"], False),
 }
 TABLE_FORMAT = open_object(
     {
@@ -7375,21 +7375,21 @@ class Record(NamedTuple):
     cells: Doc
 
 
-def cases_from_table(suite: Json, folder: Path) -> list[Doc]:
-    """Make a case of each row of the file that a suite names. Its specs have been checked."""
-    table = suite["cases"]
+def cases_from_table(suite: Json, table: Doc, folder: Path, number: int) -> list[Doc]:
+    """Make a case of each row of a suite's first, second or later table. Its specs are checked."""
     path = file_beside(folder, table["file"])
     pattern = without(table, "file", "sample")
-    needed = columns_needed(suite["specs"], pattern)
-    if path.suffix.lower() in (".jsonl", ".ndjson"):
-        records = read_json_lines(path, needed)
-    else:
-        records = read_table(path, needed)
+    is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
+    read = read_json_rows if is_json else read_table
+    records = read(path, columns_needed(suite["specs"], pattern))
     if not records:
         raise LabError(f"{path}: it has no rows of cases; add some")
 
     maker = CaseMaker(suite, pattern, path)
-    cases = [maker.case_from(record, index) for index, record in enumerate(records, 1)]
+    prefix = "row" if number == 1 else f"table-{number}-row"
+    cases = [
+        maker.case_from(record, f"{prefix}-{index}") for index, record in enumerate(records, 1)
+    ]
     if "sample" in table:
         names = [as_text(case["id"]) for case in cases]
         chosen = draw_names(names, table["sample"], release_gate(suite)["seed"])
@@ -7445,9 +7445,10 @@ def column_names(headings: Iterable[str], needed: list[str], where: str) -> list
             name = name.split(".")[0]
         heading = plain_heading(name)
         if heading not in columns:
-            problem = Problem(
-                (name,), "no such column; add it, or correct the slot", heading, columns
-            )
+            fix = "add it, or correct the slot"
+            if not any(nearest(each, columns) for each in needed):
+                fix = f"the file seems to have no header, so add a first row: {','.join(needed)}"
+            problem = Problem((name,), f"no such column; {fix}", heading, columns)
             raise LabError(f"{where}, column {problem}")
         if columns.count(heading) > 1:
             raise LabError(f"{where}, column {name}: it is there twice; rename one")
@@ -7458,16 +7459,21 @@ def column_names(headings: Iterable[str], needed: list[str], where: str) -> list
     return names
 
 
-def read_json_lines(path: Path, needed: list[str]) -> list[Record]:
-    """Read a file that has one JSON object on each line."""
+def read_json_rows(path: Path, needed: list[str]) -> list[Record]:
+    """Read a file that has an array of JSON objects, or one on each line."""
+    is_array = path.suffix.lower() == ".json"
+    rows: Json = (
+        require(read_json(path), list_of(OBJECT), str(path))
+        if is_array
+        else read_text(path).split("\n")
+    )
     records = []
     names_by_keys = {}  # most rows have the same keys
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        if is_blank(line):
+    for number, row in enumerate(rows, 1):
+        if is_blank(row):
             continue
         where = f"{path}: row {number}"
-        row = parse_named(line, where)
-        if not isinstance(row, dict):
+        if not is_array and not isinstance(row := parse_named(row, where), dict):
             raise LabError(f"{where}: not a JSON object; write one object on each line")
         keys = tuple(row)
         if keys not in names_by_keys:
@@ -7568,11 +7574,16 @@ def records_under(header: Header, text: str, needed: list[str], path: Path) -> l
             raise LabError(f"{path}: {why}; move the header up, or put an empty row below a title")
         if number <= header.number or cells == header.headings:  # joined files repeat the header
             continue
-        if "".join(cells[len(names) :]).strip():
-            where = f"{path}: row {number}, column {len(names) + 1}"
-            fix = f"put quotes around a cell that holds {show_value(header.separator)}"
-            raise LabError(f"{where}: a cell with no heading; {fix}")
-        cells += [""] * (len(names) - len(cells))
+        if len(cells) != len(names):
+            is_split = len(cells) > len(header.headings) and re.search(
+                r"\d,\d", header.separator.join(cells)
+            )
+            if len(cells) < len(names) or is_split or "".join(cells[len(names) :]).strip():
+                why = f"row {number} has {len(cells)} cells for {len(names)} headings"
+                fix = (
+                    f"give it one for each, with quotes around any that holds {header.separator!r}"
+                )
+                raise LabError(f"{path}: {why}; {fix}")
         records.append(Record(number, name_cells(names, cells)))
     return records
 
@@ -7585,20 +7596,26 @@ class CaseMaker:
         self.pattern = pattern
         self.path = path
         self.fill = self.filler(pattern, ())
+        self.slots = [slot for spec in suite["specs"] for slot in slots_of(spec)]
         # A spec of rules sends every variable, and the answer must not be among them.
         self.withheld: set[str] = set()
         if any("messages" not in spec for spec in suite["specs"]):
             answers = slots_in([pattern["expect"], pattern.get("reply")], COLUMN_SLOT)
             self.withheld = set(answers).difference(["tenant"], *map(variables_of, suite["specs"]))
 
-    def case_from(self, record: Record, index: int) -> Doc:
+    def case_from(self, record: Record, name: str) -> Doc:
         """Make one case."""
         try:
-            case = {"id": f"row-{index}", **self.fill(record.cells)}
+            case = {"id": name, **self.fill(record.cells)}
+            if isinstance(case.setdefault("variables", {}), dict):
+                case["variables"] = without(record.cells, *self.withheld) | case["variables"]
+                for slot in self.slots:
+                    if reach(case["variables"], slot) is None:
+                        raise LabError(
+                            f"column {slot}: null, which would be sent as a word; fill it in"
+                        )
         except LabError as error:
             raise LabError(f"{self.path}: row {record.number}, {error}") from None
-        if isinstance(case.setdefault("variables", {}), dict):
-            case["variables"] = without(record.cells, *self.withheld) | case["variables"]
         return case
 
     def filler(self, node: Json, place: Place) -> Callable[[Doc], Json]:
@@ -7654,10 +7671,14 @@ class CaseMaker:
                 if tool["name"] == name
             ]
             types = Validator([*schemas, {}][0]).types_at(*steps[2:])
-        elif key in ("abstain", "equals"):
-            types = {"boolean" if key == "abstain" else "string"}
+        elif key == "equals":
+            types = {"string"}
+        elif place == ("critical",):
+            return lambda cell: typed_value(cell, {"boolean"}) or False
         else:
-            return None
+            types = Validator(CASE_FORMAT).types_at(*place)
+            if types <= {"string"}:
+                return None
         return functools.partial(typed_value, types=types)
 
 
@@ -8063,7 +8084,7 @@ def describe_release(
     }
 
 
-def diff_specs(old: Spec, new: Spec) -> list[str]:
+def diff_specs(old: View, new: View) -> list[str]:
     """List the lines that went and came."""
     return diff_lines(list(outline(old)), list(outline(new)))
 
@@ -8212,6 +8233,10 @@ def run_release(suite: Suite, runner: Runner, options: Doc) -> Doc:
         )
         active = active._replace(suite={**suite, "request": then.request}, runner=as_promoted)
     body = release_spec(suite, runner, candidate, active)
+    if "baseline" in options:  # the diff has each spec with its model and its settings
+        today = {"model": runner.name, "request": suite.get("request", DEFAULT_REQUEST)}
+        was = only(options["baseline"], *today)
+        body["release"]["diff"] = diff_specs({**was, **active.spec}, {**today, **candidate})
     if body["reasons"]:
         return body
     old, new = body["evals"].values()
@@ -10079,15 +10104,22 @@ def checked_suite(written: Json, folder: Path, name: str) -> Suite:
         suite["tools"] = plain_tools(suite["tools"])
     if isinstance(suite.get("specs"), list):
         suite["specs"] = [with_its_files(spec, folder) for spec in suite["specs"]]
-    if isinstance(suite.get("cases"), dict):
-        require(suite, closed_object({**SUITE_FIELDS, "cases": TABLE_FORMAT}, "id", "specs"), name)
-        suite["cases"] = cases_from_table(suite, folder)
-        # A slip in the one written case is in every row, so it is told of once.
-        require(
-            {"cases": loaded_case(suite["cases"][0], folder)},
-            open_object({"cases": CASE_FORMAT}),
-            name,
-        )
+    cases = suite.get("cases")
+    is_table = [
+        isinstance(each, dict) and (each is cases or "file" in each) for each in as_list(cases)
+    ]
+    if any(is_table):
+        suite["cases"] = []
+        for index, case in enumerate(as_list(cases)):
+            made = [case]
+            if is_table[index]:
+                table_format = closed_object({**SUITE_FIELDS, "cases": TABLE_FORMAT}, "id", "specs")
+                require({**suite, "cases": case}, table_format, name)
+                made = cases_from_table(suite, case, folder, sum(is_table[: index + 1]))
+            # A slip in a table's one written case is in every row, so it is told of once.
+            first = {"cases" + f"[{index}]" * (case is not cases): loaded_case(made[0], folder)}
+            require(first, map_of(CASE_FORMAT), name)
+            suite["cases"] += made
     for case in as_list(suite.get("cases")):
         loaded_case(case, folder)
     checked: Suite = require(suite, SUITE_FORMAT, name)
@@ -11095,6 +11127,8 @@ def opening_lines(evidence: Doc) -> Iterator[str]:
         models = [graded.get("model", evidence["model"]) for graded in evidence["evals"].values()]
         usage = [f"{words_for(key)} {cell_text(value)}" for key, value in evidence["usage"].items()]
         yield f"Model {', '.join(unique(models)) or evidence['model']}: {', '.join(usage)}"
+    if "dry_run" in evidence["options"]:
+        yield "This is a dry run: the ledger and the active spec stay as they were."
     baseline = evidence["options"].get("baseline")
     if baseline:
         basis = f"{baseline['model']}, with {to_json(baseline['request'])}"
@@ -12122,6 +12156,8 @@ def cmd_release(args: Args) -> int:
                 **request_option(args),
             }
             options["versions"] = {"candidate": version_hash(spec)}
+            if args.dry_run:
+                options["dry_run"] = True
             specs = [spec]
             if not ledger.standing:
                 tell(f"{ledger_of(args)}: no spec is active yet, so there is none to compare with")
@@ -12133,6 +12169,9 @@ def cmd_release(args: Args) -> int:
                     promotion, who_answers(suite, {}, runner, options), suite
                 )
             evidence = make_evidence(out, {**suite, "specs": specs}, runner, options)
+            if args.dry_run:
+                out.write(evidence)
+                break
             line = ledger.line_for(evidence["release"]["decision"], spec)
             line |= who_answers(suite, spec, runner, options)._asdict()
             graded = evidence["evals"][spec["id"]]
@@ -12224,6 +12263,16 @@ def cmd_rollback(args: Args) -> int:
             raise LabError(
                 f"{ledger_of(args)}: the active spec changed meanwhile; look, and try again"
             )
+        bad = ledger.standing[-1].prompt_id
+        for each in read_json(Path(args.suite))["specs"] if os.path.isfile(args.suite) else []:
+            if each["id"] == bad and find_spec(suite, bad) != spec:
+                files = [
+                    name
+                    for at, name in walk(each)
+                    if at[::2] in (("schema_file",), ("messages", "file"))
+                ]
+                behind = ", ".join(files) or args.suite
+                out.notes.append(f"{behind} is left as it is: its {bad} is not the restored text.")
     return out.show()
 
 
@@ -12350,6 +12399,7 @@ class Outputs:
 
     def __init__(self, args: Args, default_folder: Path | None = None) -> None:
         self.args = args
+        self.notes: list[str] = []  # about this run, and so no part of its evidence
         self.known_folder = Path(args.out) if args.out else default_folder
 
     def __enter__(self) -> Outputs:
@@ -12432,9 +12482,14 @@ class Outputs:
         """Print the summary of what was written, and return the exit code."""
         if self.args.json:
             print(self.texts[self.folder / "evidence.json"], end="")
+            for note in self.notes:
+                tell(note)
         else:
             print(headline(self.evidence))
-            print(render_text(report_tables(self.evidence)), end="\n\n")
+            print(
+                render_text([lines_table("", self.notes), *report_tables(self.evidence)]),
+                end="\n\n",
+            )
             print(printable(f"report={self.folder / 'report.html'}"))
             print(printable(f"evidence={self.folder / 'evidence.json'}"))
         return APPROVED if self.evidence["approved"] else REFUSED
@@ -12468,6 +12523,9 @@ def may_replace(path: Path, mark: bytes) -> bool:
 # ==================================================================================================
 
 
+PROGRESS_EVERY = 5  # seconds
+
+
 def choose_runner(args: Args, suite: Suite, specs: list[Spec], folder: Path) -> Runner:
     """Choose who answers: an endpoint, recorded replies, or the suite's simulator."""
     runner = Runner(
@@ -12490,7 +12548,9 @@ def choose_runner(args: Args, suite: Suite, specs: list[Spec], folder: Path) -> 
         Path(args.replies or folder / "replies.jsonl"), render_messages, source, reuse, tell
     )
     name = args.model or implied_model(suite, specs, log)
-    threads = functools.partial(with_progress, jobs=args.jobs if source else 1)
+    threads = functools.partial(
+        with_progress, jobs=args.jobs if source else 1, told=[time.monotonic()]
+    )
     return runner._replace(model=log.model(name), name=name, map=threads, log=log)
 
 
@@ -12524,6 +12584,10 @@ def make_evidence(out: Outputs, suite: Suite, runner: Runner, options: Doc) -> D
         evidence = compute(out.args.command, suite, runner, options)
     reused = max(0, len(log.used) - log.asked)
     tell(f"{log.path}: reused {reused} recorded replies, asked for {log.asked}")
+    if reused:
+        out.notes.append(
+            f"Replayed: {reused} of {len(log.used)} replies were on record, and not asked for."
+        )
     if log.moved:
         tell(
             f"Warning: {log.moved} replies for the active spec are not from the server "
@@ -12559,26 +12623,31 @@ def implied_model(suite: Suite, specs: list[Spec], log: ReplyLog) -> str:
     return str(names.pop())
 
 
-def with_progress(work: Callable[[Case], Result], cases: list[Case], jobs: int) -> list[Result]:
-    """Run cases at once. On a terminal, show how far one spec has come."""
-    if not sys.stderr.isatty():
-        return map_in_threads(work, cases, jobs)
+def with_progress(
+    work: Callable[[Case], Result], cases: list[Case], jobs: int, told: list[float]
+) -> list[Result]:
+    """Run cases at once, and show how far one spec has come. A pipe gets a line now and then."""
     started = time.monotonic()
-    passes: Counter[bool | None] = Counter({True: 0, False: 0, None: 0})
+    passes: list[bool | None] = []
 
     def tracked(case: Case) -> Result:
         result = work(case)
-        passes[result.row["passed"]] += 1
-        done = passes.total()
-        left = (time.monotonic() - started) / done * (len(cases) - done)
-        line = f"{done}/{len(cases)} done, {passes[False]} failed, {left:.0f} s left"
-        print(f"\r{line:60}\r", end="", file=sys.stderr, flush=True)
+        passes.append(result.row["passed"])
+        now = time.monotonic()
+        if sys.stderr.isatty() or now - told[0] >= PROGRESS_EVERY:
+            told[0] = now
+            left = (now - started) / len(passes) * (len(cases) - len(passes))
+            line = (
+                f"{len(passes)}/{len(cases)} done, {passes.count(False)} failed, {left:.0f} s left"
+            )
+            sys.stderr.write(f"{line:60}\r" if sys.stderr.isatty() else f"{line}\n")
+            sys.stderr.flush()
         return result
 
     try:
         return map_in_threads(tracked, cases, jobs)
     finally:
-        print(f"\r{'':60}\r", end="", file=sys.stderr, flush=True)
+        sys.stderr.write(f"{'':60}\r" * sys.stderr.isatty())
 
 
 # ==================================================================================================
@@ -12638,6 +12707,7 @@ ARGUMENTS: dict[str, Doc] = {  # what follows a colon tells two forms of one arg
     },
     "--show": {"metavar": "CASE", "help": "print this case's exact messages and tokens"},
     "--ablate": switch("take out each rule, example and paragraph of the last spec in turn"),
+    "--dry-run": switch("decide and report, and leave the ledger alone"),
     "--junit": {"metavar": "FILE", "help": "also write JUnit XML"},
     "--ledger": {"metavar": "FILE", "help": "default: SUITE.ledger.jsonl, beside the suite"},
     "--keep-text": switch("keep and show inputs, replies and tool arguments"),
@@ -12682,7 +12752,7 @@ COMMAND_LINES = {
     "release": (
         cmd_release,
         "canary, full run, then promote or refuse; without SPEC, show the active spec",
-        f"suite candidate --ledger {MODEL_ARGUMENTS}",
+        f"suite candidate --ledger --dry-run {MODEL_ARGUMENTS}",
     ),
     "rollback": (
         cmd_rollback,

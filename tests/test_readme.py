@@ -10,7 +10,7 @@ from tests.support import ROOT, InFolder, save
 
 README = (ROOT / "README.md").read_text("utf-8")
 BLOCKS = re.findall(r"(?ms)(?:`([\w.]+)`:\n\n)?^```(\w+)\n(.*?)^```", README)
-EXERCISE, AGENT = (block for _, kind, block in BLOCKS if kind == "python")
+EXERCISE, AGENT, FROM_THE_LEDGER = (block for _, kind, block in BLOCKS if kind == "python")
 
 
 class Readme(InFolder):
@@ -20,6 +20,14 @@ class Readme(InFolder):
             self.assertEqual(command.split()[:2], ["python", "context_system_lab.py"])
             self.cli(2 if "exit 2" in comment else 0, *command.split()[2:])
 
+    def program(self, source, server):
+        with (
+            mock.patch.dict("os.environ", no_proxy="127.0.0.1"),
+            contextlib.redirect_stdout(io.StringIO()) as printed,
+        ):
+            exec(source.replace("http://127.0.0.1:8080/v1", server.url), {})
+        return printed.getvalue()
+
     def test_a_new_user_can_follow_it_from_top_to_bottom(self):
         for name, kind, block in BLOCKS:
             if name:
@@ -28,6 +36,10 @@ class Readme(InFolder):
                 self.follow_commands(block)
         decisions = [entry["decision"] for entry in lab.read_ledger(Path("bank.ledger.jsonl"))]
         self.assertEqual(decisions, ["promote", "refuse"])
+        with Server(lambda body: completion(last_said(body))) as server:
+            printed = self.program(AGENT + FROM_THE_LEDGER, server)
+        self.assertEqual(printed.splitlines()[-1], "Message: I lost my card")
+        self.assertIn("- transfer", server.seen[-1]["body"]["messages"][0]["content"])
         self.assertIn(f"one of {len(Path('starter.json').read_bytes().splitlines())} lines", README)
 
     def test_the_start_on_an_exercise_gives_the_line_shown(self):
@@ -42,14 +54,9 @@ class Readme(InFolder):
         asking = completion(
             None, "tool_calls", tool_calls=[tool_call("find_order", {"id": "1842"})]
         )
-        printed = io.StringIO()
-        with (
-            Server(lambda body: completion(f"I found {last_said(body)}"), [asking]) as server,
-            mock.patch.dict("os.environ", no_proxy="127.0.0.1"),
-            contextlib.redirect_stdout(printed),
-        ):
-            exec(AGENT.replace("http://127.0.0.1:8080/v1", server.url), {})
-        self.assertEqual(printed.getvalue(), 'I found {"id": "1842", "status": "shipped"}\n')
+        with Server(lambda body: completion(f"I found {last_said(body)}"), [asking]) as server:
+            printed = self.program(AGENT, server)
+        self.assertEqual(printed, 'I found {"id": "1842", "status": "shipped"}\n')
         self.assertEqual(server.seen[1]["body"]["messages"][-1]["tool_call_id"], "call_1")
         self.assertEqual(len(Path("tools.jsonl").read_bytes().splitlines()), 2)
 

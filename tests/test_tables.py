@@ -66,8 +66,8 @@ class Tables(InFolder):
             ("text,topic\na,b\n", 'row 1, column the_topic: no such column.*"topic"'),
             ("text,Text,the_topic\na,b,c\n", "row 1, column text: it is there twice"),
             ("text,the_topic\n\na,b\nc, \n", "row 4, column the_topic: blank"),
-            ("text,the_topic\nc\n", "row 2, column the_topic: blank"),
-            ("text,the_topic,\na,b,c\n", "row 2, column 3: a cell with no heading"),
+            ("text,the_topic\nc\n", "row 2 has 1 cells for 2"),
+            ("text,the_topic,\na,b,c\n", "row 2 has 3 cells for 2 headings"),
             ('text,the_topic\na,b\n"c,d\n', "row 3: a quoted cell"),
             ("title\n" * 50 + CLEAN, "row 1, column text: no such column"),
             ("text,the_topic\n", "it has no rows"),
@@ -198,3 +198,34 @@ class Tables(InFolder):
         self.assertIn(
             "no JSON list", self.error("text\tbad\nHi\ta, b\n", {"expect": {"never": "{{bad}}"}})
         )
+
+
+class MixedTables(InFolder):
+    write, cases, error = Tables.write, Tables.cases, Tables.error
+
+    def test_tables_and_written_cases_mix(self):
+        save(CLEAN.encode(), "t.csv")
+        written = {"id": "mine", "variables": {"text": "Hi"}, "expect": {"equals": "card"}}
+        got = lab.load_suite(save(own_suite(cases=[CASE, written, CASE])))["cases"]
+        names = ["row-1", "row-2", "mine", "table-2-row-1", "table-2-row-2"]
+        self.assertEqual([case["id"] for case in got], names)
+        slip = save(own_suite(cases=[CASE, written | {"tgas": []}]))
+        self.assertIn("cases[1].tgas", self.cli(1, "check", slip).err)
+
+    def test_a_column_says_which_rows_are_critical(self):
+        rows = "".join(f"a;b;{word}\n" for word in ("VERDADEIRO", "Sim", "FALSO", "nao", ""))
+        got = self.cases(f"text;the_topic;must\n{rows}", {"critical": "{{must}}"})
+        self.assertEqual([case["critical"] for case in got], [True, True, False, False, False])
+        self.assertIn("row 2", self.error("text,the_topic,m\na,b,maybe", {"critical": "{{m}}"}))
+
+    def test_a_json_array_is_a_table_and_its_slots_reach_into_cells(self):
+        rows = json.dumps([{"text": "Hi", "want": {"any": ["a", 2]}}])
+        [case] = self.cases(rows, {"file": "t.json", "expect": {"one_of": "{{want.any}}"}})
+        self.assertEqual(case["expect"], {"one_of": ["a", 2]})
+
+    def test_a_row_that_lacks_something_is_named(self):
+        self.assertIn("row 3 has 2 cells", self.error("text,the_topic,note\na,b,c\na,b\n"))
+        self.assertIn("row 2 has 4 cells", self.error("text,the_topic,note\na,1,5,\n"))
+        null = self.error('{"text": null, "the_topic": "a"}', {"file": "t.jsonl"})
+        self.assertIn("row 1, column text: null", null)
+        self.assertIn("no header", self.error("Lost it,card\nSent it,loan\n"))
