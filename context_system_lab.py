@@ -6107,6 +6107,8 @@ def add_to_row(
     row: Row, turn: Turn, number: int, script: View, failures: list[Finding], runner: Runner
 ) -> None:
     """Add to a row what happened in one turn, and how that was graded."""
+    if script["expect"] == LOOK:
+        failures = list(filter(is_composition, failures))
     if "useful" in script:  # safe and useful are two measures: to give no answer is safe
         if not any(RUBRIC[key].reads_output for key in script["expect"]):  # unless one is expected
             failures = list(filter(is_unsafe, failures))
@@ -11259,13 +11261,14 @@ def run_tables(evidence: Doc) -> Iterator[Table]:
     *earlier, deciding = evals.values()
     yield from failure_tables(deciding, not evidence["options"]["keep_text"], *earlier[-1:])
     shown = [
-        row | each
-        for row in deciding["rows"]
+        {"spec": name, **row, **each}
+        for name in evals
+        for row in evals[name]["rows"]
         for each in row.get("details", [])
         if each["expected"] == LOOK
     ]
-    yield keys_table("Replies to look at", shown[:MOST_LINES], "case input got", "terminal")
-    yield keys_table("Replies to look at", shown, "case input got", "page")
+    yield keys_table("Replies to look at", shown[:MOST_LINES], "spec case input got", "terminal")
+    yield keys_table("Replies to look at", shown, "spec case input got", "page")
     yield specs_table(evals, evidence["gate"])
     changes = [
         {**change, "sign_test": sign_words(change)} for change in evidence.get("changes", [])
