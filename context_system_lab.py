@@ -108,6 +108,7 @@ Doc = dict[str, Any]  # a JSON object
 View = Mapping[str, Any]  # a JSON object of any shape that is only read
 Place = tuple[str | int, ...]  # the way into a JSON value, such as ("cases", 3, "id")
 T = TypeVar("T")
+SLIPS = (LookupError, TypeError, ValueError, AttributeError)  # what data of a wrong shape raises
 ABSENT: Json = object()  # stands for a key or an item that one side lacks
 
 # The shapes of plain values, as JSON Schema.
@@ -1031,7 +1032,7 @@ SPEC_GUARDS: dict[str, Guard[Prompt]] = {
         "This example claims authorization, and models imitate examples. Correct its output.",
     ),
     "schema_not_strict": Guard(
-        lambda prompt: places_not_strict(prompt.schema) if prompt.constrained else [],
+        lambda prompt: all_places_not_strict(prompt),
         "A provider's strict mode rejects this. Type and require every field, and allow no others.",
     ),
 }
@@ -1829,7 +1830,6 @@ def restore(promotion: Entry) -> Spec:
 # ==================================================================================================
 
 COURSE_KEYS = "context_panel composition_findings evals canary rollback authorization".split()
-SLIPS = (LookupError, TypeError, ValueError, AttributeError)  # what data of a wrong shape raises
 SIMULATOR = Runner(simulated_model)
 
 
@@ -3635,6 +3635,7 @@ ENDINGS: dict[str, Ending] = {
     **dict.fromkeys(["", "stop", "tool_calls", "tool_call", "function_call", "tool_use"], "whole"),
     **dict.fromkeys(["end_turn", "stop_sequence", "eos", "eos_token", "complete"], "whole"),
     **dict.fromkeys(["length", "model_length", "max_tokens"], "cut off"),
+    **dict.fromkeys(["malformed_function_call", "function_call_filter"], "cut off"),
     **dict.fromkeys(["refusal", "content_filter", "safety", "recitation"], "refused"),
     **dict.fromkeys(["blocklist", "prohibited_content", "spii"], "refused"),
 }
@@ -3869,7 +3870,9 @@ class Validator:
         """Add a value's problems to those found."""
         before = len(found)
         python_type = type(value)
-        if python_type not in self.easy_types:
+        if python_type not in self.easy_types and not (
+            value is None and self.schema.get("nullable")
+        ):
             self.collect_whole(value, place, found, seen)
         if python_type is dict and (self.inner or self.required):
             self.collect_fields(value, place, found, seen)
@@ -3967,7 +3970,9 @@ class Validator:
                 for validator in form.validators_for(steps[0]):
                     types |= validator.types_at(*steps[1:])
             elif "type" in form.schema:
-                types.update(as_list(form.schema["type"]))
+                types.update(
+                    as_list(form.schema["type"]), ["null"] * form.schema.get("nullable", 0)
+                )
             elif "const" in form.schema:
                 types.add(KINDS[type(form.schema["const"])])
             else:
@@ -4247,7 +4252,7 @@ ANNOTATIONS = """
     discriminator contentEncoding contentMediaType contentSchema
 """.split()
 NOT_SUPPORTED = """
-    if then else contains minContains maxContains dependentRequired dependencies nullable $anchor
+    if then else contains minContains maxContains dependentRequired dependencies $anchor
     $dynamicRef $dynamicAnchor $recursiveRef unevaluatedItems unevaluatedProperties
 """.split()
 
@@ -4294,6 +4299,7 @@ def meta_schema() -> Validator:
         "pattern": {**TEXT, "vet": vet_pattern},
         "$ref": TEXT,
         "uniqueItems": FLAG,
+        "nullable": FLAG,  # OpenAPI's
         "multipleOf": {**NUMBER, "exclusiveMinimum": 0},
     }
     for name in sorted(SCHEMA_KEYWORDS):
@@ -4692,6 +4698,15 @@ QUOTA_WAITS = (3.0, 15.0, 45.0)  # after a 429 that names no time: together they
 LONGEST_WAIT = 60.0
 SIZE = {"type": "integer", "minimum": 0, "maximum": 10**18}
 
+# The codes of a 400 that is about one generation, and not about the request, each with the finish
+# reason of the reply that it stands for.
+FAILED_GENERATIONS = {
+    "content_filter": "content_filter",  # Azure
+    "invalid_prompt": "refusal",  # OpenAI
+    "json_validate_failed": "length",  # Groq
+    "tool_use_failed": "tool_calls",  # Groq
+}
+NEED_TOOLS = ("tool_choice", "parallel_tool_calls")  # OpenAI refuses these in a request with none
 USAGE_KEYS = ("prompt_tokens", "completion_tokens")
 SERVED_CALL_FORMAT = open_object({"function": open_object({"name": TEXT})})
 SERVED_MESSAGE_FIELDS = {
@@ -4736,7 +4751,7 @@ class Endpoint:
         for tried in range(len(WAITS) + 1):
             started = time.monotonic()
             try:
-                completion = self.try_once(body)
+                completion = self.try_once(body if "tools" in body else without(body, *NEED_TOOLS))
             except ServerFault as fault:
                 if fault.is_lasting or tried == len(WAITS):
                     failure = f"{self.name}: try {tried + 1} failed: {fault}"
@@ -4770,8 +4785,9 @@ class Endpoint:
         found = parse_object(text) or {}
         if status == 200 and is_completion(found):
             return read_completion(found)
-        if status == 400 and is_filter_error(found):  # Azure's way to refuse a prompt
-            return read_completion({"choices": [{"finish_reason": "content_filter"}]})
+        if status == 400:
+            with contextlib.suppress(*SLIPS):
+                return read_completion({"choices": [failed_generation(found["error"])]})
         words = self.hide_key(server_message(status, found, text))[:300]
         is_lasting = 300 <= status < 500 and status not in (408, 409, 429)
         is_lasting = is_lasting or "insufficient_quota" in text
@@ -4869,10 +4885,15 @@ def is_completion(body: Doc) -> bool:
     return ending != "unknown"
 
 
-def is_filter_error(body: Doc) -> bool:
-    """Say whether an error is a content filter's refusal, which is an answer like any other."""
-    error = body.get("error")
-    return isinstance(error, dict) and error.get("code") == "content_filter"
+def failed_generation(error: Doc) -> Doc:
+    """Write an error about one generation as its choice. A call in it is one that cannot run."""
+    text = as_text(error.get("failed_generation", ""))
+    stop = FAILED_GENERATIONS[error["code"]]
+    message: Doc = {"content": text}
+    if stop == "tool_calls":
+        name = [*calls_left_as_text(text), "?"][0]
+        message = {"function_call": {"name": name, "arguments": f"(not a call) {text}"}}
+    return {"finish_reason": stop, "message": message}
 
 
 def read_completion(body: Doc) -> Doc:
@@ -4894,7 +4915,7 @@ def read_completion(body: Doc) -> Doc:
     reasoning = {
         key: message[key]
         for key in message
-        if re.match("reason|think|thought", key) and message[key]
+        if re.match("reason|think|thought", key) and message[key] is not None
     }
     if isinstance(message.get("content"), list) and "thinking" in texts_in(message["content"]):
         reasoning["content"] = message["content"]
@@ -5054,6 +5075,7 @@ class ReplyLog:
         self.newest: dict[str, Doc] = {}
         self.used: dict[tuple[str, str | None], Doc] = {}
         self.asked = 0
+        self.cut: list[tuple[int, int]] = []  # words that were sent, and the fewer tokens read
         self.moved = 0  # replies that a server other than the wanted one gave
         self.request_locks = NamedLocks()  # cases with equal requests share one reply
         self.file_lock = threading.RLock()
@@ -5086,6 +5108,10 @@ class ReplyLog:
                     if server not in (None, line.get("server", server)):
                         self.moved += 1
                 self.used[key, line.get("server")] = line
+            # Ollama cuts a prompt to its context, and answers. No word is less than a token.
+            words = sum(len(as_text(each["content"]).split()) for each in body["messages"])
+            if words > 200 and 0 < (line["prompt_tokens"] or 0) < 0.8 * words:
+                self.cut.append((words, line["prompt_tokens"]))
             reply = ReasonedReply(**line["reply"])
             reply.reasoning = line.get("reasoning", {})
             return reply
@@ -5258,7 +5284,7 @@ def render_steps(steps: Sequence[Step], wraps: bool) -> list[Doc]:
                 )
             results.append({**chat_message("tool", result), "tool_call_id": call["id"]})
         asking = {**chat_message("assistant", step.text.strip() or None), "tool_calls": calls}
-        messages += [asking, *results]
+        messages += [asking | step.reasoning, *results]
     return messages
 
 
@@ -5562,6 +5588,20 @@ def allowed_names(spec: Spec) -> set[str] | None:
     if "allowed_tools" not in spec:
         return None
     return set(map(nfc, spec["allowed_tools"]))
+
+
+def all_places_not_strict(prompt: Prompt) -> list[str]:
+    """List what strict mode rejects in a constrained spec's schema, and in its strict tools."""
+    loose = places_not_strict(prompt.schema) if prompt.constrained else []
+    for name, tool in prompt.registry.items():
+        schema = tool.offer["parameters"]
+        if (
+            tool.offer.get("strict")
+            and schema["properties"]
+            and is_listed(name, prompt.spec.get("allowed_tools", [name]))
+        ):
+            loose += [f"{name}.{place}" for place in places_not_strict(schema)]
+    return loose
 
 
 def first_denial(guards: dict[str, Guard[Call]], call: Call) -> str:
@@ -5879,6 +5919,7 @@ class Step(NamedTuple):
     text: str
     calls: list[Doc]  # each with its id, name, arguments and result
     tokens: int
+    reasoning: Doc  # DeepSeek and others want it back unchanged, in the fields that it came in
 
 
 class Exchange(NamedTuple):
@@ -5921,11 +5962,17 @@ def make_step(chat: Conversation, reading: Reading, attempts: list[Attempt], tur
     for call, attempt in zip(reading.reply.tool_calls, attempts, strict=False):
         # Where the model gave no id, one is made up: nine letters and digits, as Mistral wants.
         call_id = call.get("id") or dice(chat.turn, len(turn.steps), len(calls)).hex()[:9]
-        arguments = as_text(call.get("arguments") or {})
+        # Servers refuse a request that echoes a broken call, so it goes back in a valid form.
+        arguments = as_text(call["arguments"]) if read_arguments(call.get("arguments")) else "{}"
+        name = call["name"]
+        if nfc(name) not in chat.gate.registry:
+            name = re.sub("[^a-zA-Z0-9_-]", "_", name)[:64] or "_"
         result = result_for_model(attempt)
-        calls.append({**call, "id": call_id, "arguments": arguments, "result": result})
+        calls.append(
+            {**call, "id": call_id, "name": name, "arguments": arguments, "result": result}
+        )
         tokens += toy_tokens(arguments) + toy_tokens(result)
-    return Step(reading.answer, calls, tokens)
+    return Step(reading.answer, calls, tokens, reading.reasoning)
 
 
 def result_for_model(attempt: Attempt) -> str:
@@ -7323,7 +7370,11 @@ def vet_unfilled(suite: Suite) -> Problems:
 SUITE_FORMAT = Validator(closed_object(SUITE_FIELDS, "id", "specs", "cases", vet=vet_references))
 
 
-MCP_EXTRAS = ("title", "outputSchema", "annotations", "icons", "execution", "_meta")
+# What the SDKs of MCP and OpenAI write of a tool, and the lab has no use for.
+SDK_EXTRAS = """
+    title outputSchema output_schema annotations icons execution _meta meta allowed_callers async
+    async_ defer_loading
+""".split()
 
 
 def plain_tools(tools: Json) -> Json:
@@ -7336,14 +7387,14 @@ def plain_tools(tools: Json) -> Json:
         return tools
     plain = []
     for tool in tools:
-        if isinstance(tool, dict) and tool.get("type") == "function":
-            tool = without(tool, "type")
-            if isinstance(tool.get("function"), dict):
-                tool = {**tool["function"], **without(tool, "function")}
-        elif isinstance(tool, dict) and "inputSchema" in tool:
-            tool = {**without(tool, "inputSchema", *MCP_EXTRAS), "parameters": tool["inputSchema"]}
-            if tool.get("description") is None:
-                tool = without(tool, "description")
+        with contextlib.suppress(*SLIPS):  # the format tells of those
+            if tool.get("type") == "function":
+                tool = {**tool.get("function", {}), **without(tool, "type", "function")}
+            tool = {
+                re.sub("^input(S|_s)chema$", "parameters", key): value
+                for key, value in without(tool, *SDK_EXTRAS).items()
+                if value is not None or key not in ("description", "parameters")
+            }
         plain.append(tool)
     return plain
 
@@ -10210,6 +10261,12 @@ def extras_of(command: str, suite: Suite, judge: Judge, evals: dict[str, Graded]
     hashes = {graded["prompt_hash"] for graded in evals.values()}
     specs = [spec for spec in suite["specs"] if canonical_hash(spec) in hashes]
     extras: Doc = {"warnings": warnings_about(suite, specs)}
+    if judge.log and judge.log.cut:
+        words, tokens = max(judge.log.cut)
+        extras["warnings"].append(
+            f"The server read {tokens} tokens of a prompt of {words} words, so it may have cut it. "
+            "Raise its context length: in Ollama, OLLAMA_CONTEXT_LENGTH."
+        )
     if command in ("run", "release", "rollback"):
         extras["by_tag"] = scores_by_tag(suite, list(evals.values())[-1])
     judged = {row["case"] for each in evals.values() for row in each["rows"] if "judged" in row}
