@@ -49,6 +49,7 @@ import functools
 import gc
 import hashlib
 import io
+import itertools
 import json
 import math
 import operator
@@ -58,6 +59,7 @@ import sys
 import threading
 import time
 import unicodedata
+import warnings
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import (
     Awaitable,
@@ -3207,6 +3209,10 @@ def diff_lines(old: list[str], new: list[str]) -> list[str]:
     """List the lines that went and came, each after its sign."""
     import difflib
 
+    if len(old) + len(new) > 1000:  # difflib takes the square of that, so only count the lines
+        went = [f"- {line}" for line in (Counter(old) - Counter(new)).elements()]
+        came = [f"+ {line}" for line in (Counter(new) - Counter(old)).elements()]
+        return went + came or ["the same lines, in another order"] * (old != new)
     lines = list(difflib.unified_diff(old, new, n=0))[2:]  # the first two name the files
     return [f"{line[0]} {line[1:]}" for line in lines if not line.startswith("@@")]
 
@@ -4500,7 +4506,7 @@ def parse_named(text: str, name: object) -> Json:
         raise error_at(name, error) from None
 
 
-def with_its_files(spec: Json, folder: Path) -> Json:
+def with_its_files(spec: Json, folder: Path | None) -> Json:
     """Copy a spec with what each of its files holds in place of the file's name."""
     if not isinstance(spec, dict):
         return spec
@@ -4513,11 +4519,16 @@ def with_its_files(spec: Json, folder: Path) -> Json:
     return spec
 
 
-def file_beside(folder: Path, name: Json) -> Path:
-    """Find a file that a suite names."""
-    if not isinstance(name, str) or not os.path.isfile(folder / name):
-        raise LabError(f'{show_value(name)}: no such file in {folder}; check the suite\'s "file"')
-    return folder / name
+def file_beside(folder: Path | None, name: Json) -> Path:
+    """Find a file that a suite names, or that a program does, which has no folder."""
+    if not isinstance(name, str) or not os.path.isfile(path := Path(folder or "", name)):
+        where = folder or "."
+        raise LabError(f'{show_value(name)}: no such file in {where}; check the suite\'s "file"')
+    if folder and not stays_within(folder, name):
+        warnings.warn(
+            f"{name} is outside the suite's folder, and a model will read it", stacklevel=1
+        )
+    return path
 
 
 def stays_within(folder: Path, name: str) -> bool:
@@ -4560,6 +4571,7 @@ def write_files(texts: dict[Path, str]) -> None:
             if path.exists() and not path.is_file():
                 raise LabError(f"{path}: not a regular file; choose another path")
             path.parent.mkdir(parents=True, exist_ok=True)
+            sweep_drafts(path)
             with draft.open("wb") as file:
                 file.write(utf8(texts[path]))
                 file.flush()
@@ -4570,6 +4582,18 @@ def write_files(texts: dict[Path, str]) -> None:
         raise LabError(describe_os_error(path, error)) from None
     finally:
         for draft in filter(os.path.exists, drafts.values()):
+            draft.unlink()
+
+
+def sweep_drafts(path: Path) -> None:
+    """Remove the drafts of a file that killed runs have left."""
+    for draft in path.parent.glob(f".{path.name}.*.tmp"):
+        with contextlib.suppress(OSError, ValueError, OverflowError):
+            with contextlib.suppress(ProcessLookupError):
+                if os.name != "nt":  # there, this would end the process
+                    os.kill(int(draft.suffixes[-2][1:]), 0)
+                if time.time() - draft.stat().st_mtime < 60:  # its writer may be at work
+                    continue
             draft.unlink()
 
 
@@ -4617,6 +4641,15 @@ def set_lock(file: io.FileIO, on: bool) -> bool:
     return True
 
 
+def follow_file(path: Path, was: os.stat_result) -> Path:
+    """Find a log again, though it may have been renamed within its folder."""
+    for each in itertools.chain([path], path.parent.glob("*")):
+        with contextlib.suppress(OSError):
+            if os.path.samestat(each.stat(), was) and each.stat().st_size >= was.st_size:
+                return each
+    raise LabError(f"{path}: it was moved away or cut while in use; put it back, and start again")
+
+
 class NamedLocks:
     """A lock for each name, which exists only while somebody holds it or waits for it."""
 
@@ -4641,9 +4674,19 @@ class NamedLocks:
                     del self.users[name], self.locks[name]
 
 
+@contextlib.contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """Give a file's name to an error that has none, as that of a full disk has not."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = error.filename or str(path)
+        raise
+
+
 def append_line(path: Path, entry: Doc, durable: bool = True) -> None:
     """Add one line to a log. Whoever calls this holds the log's lock."""
-    with path.open("a+b") as file:
+    with naming(path), path.open("a+b") as file:
         size = file.seek(0, os.SEEK_END)
         file.seek(max(0, size - 1))
         start = b""
@@ -4673,6 +4716,11 @@ def read_lines(path: Path, line_format: Doc, offset: int = 0, merged: str = "") 
             entry = parse_json(line.decode("utf-8-sig"))
         except (LabError, UnicodeDecodeError):
             if line.startswith(b"{") and not line.endswith((b"\n", b"\r")):
+                if merged:  # in a ledger, that line may have been the active release
+                    warnings.warn(
+                        f"{where} is cut short, and left out; restore it if it had ended",
+                        stacklevel=1,
+                    )
                 return
             fix = "restore the file or delete the line"
             raise LabError(f"{where}: not one JSON entry in UTF-8; {fix}") from None
@@ -4685,7 +4733,9 @@ def lines_of(path: Path, offset: int) -> Iterator[bytes]:
         return
     with path.open("rb") as file:
         file.seek(offset)
-        for chunk in file:
+        while chunk := file.readline(MAX_FILE + 1):
+            if len(chunk) > MAX_FILE:
+                raise LabError(f"{path}: a line of over {MAX_FILE // 2**20} MiB; this is no log")
             yield from chunk.splitlines(keepends=True)
 
 
@@ -4765,7 +4815,7 @@ class Endpoint:
             else:
                 break
         took = round(time.monotonic() - started, 3)
-        return {**map_texts(self.hide_key, completion), "seconds": took}
+        return {**json.loads(self.hide_key(to_json(completion))), "seconds": took}
 
     def try_once(self, body: Doc) -> Doc:
         """Make one call, and read its answer."""
@@ -4781,6 +4831,8 @@ class Endpoint:
                     f"its certificate is not trusted ({cause}); {fix}", True
                 ) from None
             raise ServerFault(f"{cause}; check the server and --timeout", False) from None
+        if len(data) > MAX_FILE:
+            raise ServerFault(f"its answer has over {MAX_FILE // 2**20} MiB; set max_tokens", True)
         text = data.decode("utf-8-sig", "replace")
         found = parse_object(text) or {}
         if status == 200 and is_completion(found):
@@ -4803,19 +4855,29 @@ class Endpoint:
             headers["Authorization"] = f"Bearer {self.key}"
         post = web.Request(self.url, json.dumps(body).encode(), headers)
         with self.opener.open(post, timeout=self.timeout) as response:
-            data = response.read(MAX_FILE)
-            if response.length and len(data) < MAX_FILE:
+            most = MAX_FILE + 1 if response.status == 200 else 2**18  # an error's start will do
+            data = response.read(most)
+            if response.length and len(data) < most:
                 raise IncompleteRead(data, response.length)
             return response.status, response.headers.get("Retry-After", "").strip(), data
 
     def hide_key(self, text: str) -> str:
-        """Blank out an echo of the key, whichever of its characters are written as escapes."""
+        """Blank out an echo of the key: as it is, escaped for JSON, a URL or HTML, or in Base64."""
         if is_placeholder(self.key):
             return text
-        pattern = ""
-        for char in self.key:
-            pattern += rf"(?:\\{{0,7}}{re.escape(char)}|\\{{1,8}}u(?i:{ord(char):04x}))"
-        return re.sub(pattern, "[key]", text)
+        forms = [self.key, self.key.encode().hex()]
+        for shift in range(3):  # the key may start at any of the three bytes of a group
+            encoded = binascii.b2a_base64(bytes(shift) + self.key.encode()).decode()
+            forms.append(encoded[shift + bool(shift) : (shift + len(self.key)) * 4 // 3])
+        return re.sub("|".join("".join(map(spellings_of, form)) for form in forms), "[key]", text)
+
+
+def spellings_of(char: str) -> str:
+    """Write the pattern of a character and of its escapes."""
+    plain = {"+": "[-+]", "/": "[/_]"}.get(char, re.escape(char))  # as Base64 for URLs has them
+    return (
+        rf"(?:\\{{0,7}}{plain}|(?:\\{{1,8}}u00|%(?:25)?|&#x)(?i:{ord(char):02x});?|&#{ord(char)};)"
+    )
 
 
 def is_placeholder(key: str) -> bool:
@@ -4876,7 +4938,7 @@ def is_completion(body: Doc) -> bool:
     choice = body["choices"][0]
     ending = ending_of(choice.get("finish_reason"))
     if ending == "unknown" and not choice.get("error"):
-        stop = show_value(choice["finish_reason"])
+        stop = to_json(choice["finish_reason"])
         raise ServerFault(
             f"the reply stopped with {stop}, which is no known end of an answer", False
         )
@@ -4958,7 +5020,7 @@ def server_message(status: int, body: Doc, text: str) -> str:
             cause = f": {as_text(node)}"
         elif not message and place[-1:] in (("message",), ("error",)) and isinstance(node, str):
             message = node
-    words = " ".join(unescape((message + cause) or text or "no message").split())
+    words = " ".join(unescape((message + cause or text or "no message")[: 2**18]).split())
     if status == 200:
         return f"not a chat completion: {words}"
     return words
@@ -5429,7 +5491,11 @@ class ToolGate:
         if call.is_replay:
             first = call.past.keys[call.key]
             return attempt._replace(
-                decision="replayed", reason="same_key", outcome=first.outcome, result=first.result
+                decision="replayed",
+                reason="same_key",
+                outcome=first.outcome,
+                result=first.result,
+                warning=first.warning or attempt.warning,
             )
         return attempt._replace(decision="allowed", reason="ok", outcome="timeout")
 
@@ -5713,6 +5779,7 @@ TOOL_GUARDS: dict[str, Guard[Call]] = {
 # 27. What a gate remembers
 # ==================================================================================================
 
+UNFINISHED = "the first call with this key has not ended; it is still running, or was killed"
 MOST_AUDIT = 10_000  # attempts that are kept in memory; a journal has them all
 MOST_KEYS = 100_000  # for each tool; past that, the oldest is forgotten
 JOURNAL_FORMAT = open_object(
@@ -5763,6 +5830,7 @@ class Effect(NamedTuple):
     work: str
     outcome: Outcome | None
     result: Any
+    warning: str | None = None
 
 
 class Past:
@@ -5785,7 +5853,7 @@ class Past:
         self.starts.append(facts["at"])
         self.unsettled[facts["job"]] = self.unsettled.get(facts["job"], 0) + 1
         if facts["key"]:
-            self.keys[facts["key"]] = Effect(facts["job"], "timeout", None)
+            self.keys[facts["key"]] = Effect(facts["job"], "timeout", None, UNFINISHED)
         for remembered in (self.keys, self.unsettled):
             if len(remembered) > MOST_KEYS:
                 remembered.popitem(last=False)
@@ -5817,13 +5885,13 @@ class CallMemory:
         keep_text: bool,
     ) -> None:
         self.limit_of = limit_of
-        self.journal = None if journal is None else Path(journal)
+        self.journal = None if journal is None else Path(journal).absolute()
         self.keep_text = keep_text
         self.audit: list[Attempt] = []
         self.pasts: dict[str, Past] = {}
         self.lock = threading.RLock()
         self.key_locks = NamedLocks()
-        self.bytes_read = 0
+        self.seen: os.stat_result | None = None  # the journal, as this gate last left it
         self.cut_short: dict[tuple[str, str], Attempt] = {}  # started elsewhere, and not ended
         if self.journal is not None:
             with self.held():
@@ -5850,14 +5918,17 @@ class CallMemory:
     @contextlib.contextmanager
     def journal_held(self, journal: Path) -> Iterator[None]:
         """Lock the journal, and learn what others have written to it."""
-        with self.lock, locked(journal):
-            if journal.stat().st_size > self.bytes_read:
-                for line in read_lines(journal, JOURNAL_FORMAT, self.bytes_read):
+        with self.lock:
+            self.journal = journal = follow_file(journal, self.seen) if self.seen else journal
+            with locked(journal):
+                for line in read_lines(
+                    journal, JOURNAL_FORMAT, self.seen.st_size if self.seen else 0
+                ):
                     self.learn(line)
-            try:
-                yield
-            finally:
-                self.bytes_read = journal.stat().st_size
+                try:
+                    yield
+                finally:
+                    self.seen = journal.stat()
 
     def learn(self, line: Doc) -> None:
         """Apply one line of the journal."""
@@ -5984,6 +6055,8 @@ def result_for_model(attempt: Attempt) -> str:
         return to_json(denial)
     if attempt.outcome == "error":
         return to_json({"error": "the tool failed"})
+    if attempt.warning == UNFINISHED:
+        return to_json({"error": UNFINISHED})
     if attempt.outcome == "timeout":
         return to_json({"error": "the outcome is unknown; the call may have had its effect"})
     if attempt.decision == "replayed" and attempt.result is None:  # a journal may keep no result
@@ -7425,7 +7498,16 @@ class Record(NamedTuple):
     """One row of a file of cases."""
 
     number: int  # as a spreadsheet or an editor counts it
-    cells: Doc
+    names: list[list[str]]  # of each column
+    values: Iterable[Json]
+
+    def cells(self) -> Doc:
+        """Put each cell under the names of its column."""
+        return {
+            name: cell
+            for column, cell in zip(self.names, self.values, strict=False)
+            for name in column
+        }
 
 
 def cases_from_table(suite: Json, table: Doc, folder: Path, number: int) -> list[Doc]:
@@ -7438,16 +7520,16 @@ def cases_from_table(suite: Json, table: Doc, folder: Path, number: int) -> list
     if not records:
         raise LabError(f"{path}: it has no rows of cases; add some")
 
-    maker = CaseMaker(suite, pattern, path)
     prefix = "row" if number == 1 else f"table-{number}-row"
-    cases = [
-        maker.case_from(record, f"{prefix}-{index}") for index, record in enumerate(records, 1)
-    ]
-    if "sample" in table:
-        names = [as_text(case["id"]) for case in cases]
-        chosen = draw_names(names, table["sample"], release_gate(suite)["seed"])
-        cases = [case for case in cases if as_text(case["id"]) in chosen]
-    return cases
+    named = [(record, f"{prefix}-{index}") for index, record in enumerate(records, 1)]
+    if "sample" in table:  # it is drawn by id, and only what it takes is built
+        ids = [name for _, name in named]
+        if "id" in pattern:
+            namer = CaseMaker(suite, only(pattern, "id"), path)
+            ids = [as_text(namer.fill(record.cells())["id"]) for record in records]
+        chosen = draw_names(ids, table["sample"], release_gate(suite)["seed"])
+        named = [each for each, name in zip(named, ids, strict=True) if name in chosen]
+    return list(itertools.starmap(CaseMaker(suite, pattern, path).case_from, named))
 
 
 def columns_needed(specs: list[Spec], pattern: Doc) -> list[str]:
@@ -7531,13 +7613,8 @@ def read_json_rows(path: Path, needed: list[str]) -> list[Record]:
         keys = tuple(row)
         if keys not in names_by_keys:
             names_by_keys[keys] = column_names(keys, needed, where)
-        records.append(Record(number, name_cells(names_by_keys[keys], row.values())))
+        records.append(Record(number, names_by_keys[keys], row.values()))
     return records
-
-
-def name_cells(names: list[list[str]], cells: Iterable[Json]) -> Doc:
-    """Put each cell of a row under the names of its column."""
-    return {name: cell for column, cell in zip(names, cells, strict=False) for name in column}
 
 
 def read_table(path: Path, needed: list[str]) -> list[Record]:
@@ -7607,7 +7684,7 @@ def split_rows(
 def records_under(header: Header, text: str, needed: list[str], path: Path) -> list[Record]:
     """Read the rows below a header."""
     if not header.headings:
-        return [Record(number, {}) for number, _ in split_rows(text, header.separator, path)]
+        return [Record(number, [], []) for number, _ in split_rows(text, header.separator, path)]
     names = column_names(header.headings, needed, f"{path}: row {header.number}")
     while not names[-1] and len(names) > 1:  # a spreadsheet pads its rows with empty cells
         names.pop()
@@ -7637,7 +7714,7 @@ def records_under(header: Header, text: str, needed: list[str], path: Path) -> l
                     f"give it one for each, with quotes around any that holds {header.separator!r}"
                 )
                 raise LabError(f"{path}: {why}; {fix}")
-        records.append(Record(number, name_cells(names, cells)))
+        records.append(Record(number, names, cells))
     return records
 
 
@@ -7653,15 +7730,16 @@ class CaseMaker:
         # A spec of rules sends every variable, and the answer must not be among them.
         self.withheld: set[str] = set()
         if any("messages" not in spec for spec in suite["specs"]):
-            answers = slots_in([pattern["expect"], pattern.get("reply")], COLUMN_SLOT)
+            answers = slots_in(only(pattern, "expect", "reply"), COLUMN_SLOT)
             self.withheld = set(answers).difference(["tenant"], *map(variables_of, suite["specs"]))
 
     def case_from(self, record: Record, name: str) -> Doc:
         """Make one case."""
+        cells = record.cells()
         try:
-            case = {"id": name, **self.fill(record.cells)}
+            case = {"id": name, **self.fill(cells)}
             if isinstance(case.setdefault("variables", {}), dict):
-                case["variables"] = without(record.cells, *self.withheld) | case["variables"]
+                case["variables"] = without(cells, *self.withheld) | case["variables"]
                 for slot in self.slots:
                     if reach(case["variables"], slot) is None:
                         raise LabError(
@@ -8327,21 +8405,19 @@ def run_rollback(suite: Suite, runner: Runner, options: Doc) -> Doc:
 
 def warnings_about(suite: Suite, specs: Iterable[Spec]) -> list[str]:
     """List what may make a result mean less than it seems to."""
-    warnings = []
+    found = []
     tools = {nfc(tool["name"]): tool for tool in suite.get("tools", [])}
     for spec in specs:
         if tools and spec.get("constrained") and spec.get("allowed_tools") != []:
-            warnings.append(
+            found.append(
                 f"{spec['id']} is constrained and has tools. llama.cpp, vLLM and Ollama cannot "
                 "call a tool under response_format, so there it passes tests of tools without "
                 "taking them."
             )
     for name, tool in tools.items():
         if "replacement" in tool and nfc(tool["replacement"]) not in tools:
-            warnings.append(
-                f"The replacement of {name}, {tool['replacement']}, is not in the tools."
-            )
-    return unique(warnings)
+            found.append(f"The replacement of {name}, {tool['replacement']}, is not in the tools.")
+    return unique(found)
 
 
 # ==================================================================================================
@@ -10136,7 +10212,7 @@ def run_suite(
 
 def prepare(spec: Spec, **settings: Json) -> Prompt:
     """Check a spec for use in an application. Settings: budget, policy, variable_schemas, now."""
-    spec = require(with_its_files(spec, Path()), SPEC_FORMAT, "spec")
+    spec = require(with_its_files(spec, None), SPEC_FORMAT, "spec")
     suite = require(settings, closed_object(SETTING_FIELDS), "settings")
     return build_prompt(spec, suite)
 
@@ -10352,7 +10428,7 @@ class Inputs(NamedTuple):
     """What evidence was made from and does not hold itself."""
 
     suite: Suite | None
-    stored_specs: list[Spec]  # of a ledger
+    ledger: list[Doc] | None  # None if there is no such file
     replies: str | None
     python: PythonChecks
 
@@ -10525,7 +10601,21 @@ def verify_run(given: Doc, inputs: Inputs, replies: Path) -> Verification:
         runner = runner._replace(model=log.model(given["model"]), name=given["model"], log=log)
         source = f"the recorded replies of {runner.name}"
     computed = compute(command, suite, runner, options)
-    return compared(given, computed, [f"{command} {suite['id']}, on {source}"], hint)
+    notes = [f"{command} {suite['id']}, on {source}"]
+    if command == "rollback" or (
+        command == "release" and computed["approved"] and "dry_run" not in options
+    ):
+        line = {
+            "decision": "rollback" if command == "rollback" else "promote",
+            "prompt_hash": options.get("restored") or options["candidate"],
+            **only(computed, "suite_hash"),
+            **({"compared_with": options["active"]} if "active" in options else {}),
+        }
+        if inputs.ledger is None:
+            notes.append("there is no ledger to show that it took effect")
+        elif not any(only(line | each, *line) == line for each in inputs.ledger):
+            return Verification("mismatch", f"the ledger lacks it, so it never took effect; {hint}")
+    return compared(given, computed, notes, hint)
 
 
 def suite_behind(given: Doc, inputs: Inputs) -> Suite:
@@ -10542,7 +10632,11 @@ def suite_behind(given: Doc, inputs: Inputs) -> Suite:
     else:
         raise LabError("its suite is not inside it; give --suite FILE")
     if given["command"] in ("release", "rollback"):
-        return {**suite, "specs": suite["specs"] + inputs.stored_specs}
+        return {
+            **suite,
+            "specs": suite["specs"]
+            + [each["spec"] for each in inputs.ledger or [] if "spec" in each],
+        }
     return suite
 
 
@@ -11101,7 +11195,6 @@ def named_trees(section: str) -> list[tuple[str, str]]:
 def statements_of(source: str) -> list[Any]:
     """Parse Python, without the warnings, which would be about a student's script."""
     import ast
-    import warnings
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -11955,10 +12048,9 @@ def cmd_verify(args: Args) -> int:
     suite = None
     if args.suite:
         suite = load_suite(args.suite)
-    stored = []
-    if args.suite or args.ledger:
-        stored = [entry["spec"] for entry in read_ledger(ledger_of(args)) if "spec" in entry]
-    inputs = Inputs(suite, stored, args.replies, load_checks(args.checks))
+    has_ledger = (args.suite or args.ledger) and ledger_of(args).exists()
+    ledger = read_ledger(ledger_of(args)) if has_ledger else None
+    inputs = Inputs(suite, ledger, args.replies, load_checks(args.checks))
     if args.worker:
         for each in json.loads(sys.stdin.read()):
             print(json.dumps(gradebook_row(Found(*each), inputs)), flush=True)
@@ -12896,6 +12988,9 @@ def dispatch(argv: Sequence[str] | None, undo: contextlib.ExitStack) -> int:
         raise
     undo.callback(gc.set_threshold, *gc.get_threshold())
     gc.set_threshold(500_000)  # a suite is many small objects that live on; do not keep rescanning
+    undo.enter_context(warnings.catch_warnings())
+    warnings.simplefilter("default", UserWarning)
+    warnings.showwarning = lambda message, *_: tell(f"Warning: {message}")
     out = sys.stdout
     if isinstance(out, io.TextIOWrapper):  # JSON is UTF-8; a summary fits any console
         undo.callback(out.reconfigure, encoding=out.encoding, errors=out.errors)
