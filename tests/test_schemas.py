@@ -167,6 +167,6 @@ class Validator(unittest.TestCase):
             lab.prepare({"id": "v", "instructions": [], "schema": schema})
 
     def test_a_long_list_of_options_is_cut_in_a_message(self):
-        for count, ending in [(30, ", 29"), (31, ", 29, ...")]:
+        for count, ending in [(30, ", 29"), (31, ", 29 and 1 more")]:
             [problem] = lab.Validator({"enum": list(range(count))}).problems(-1)
             self.assertTrue(str(problem).endswith(ending), problem)

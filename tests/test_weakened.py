@@ -35,18 +35,18 @@ LOOSER = [  # a place, its new value or None to delete it, and how the verdict n
     ("exercises/1/wanted/padded", None, "wanted.padded"),
 ]
 HARMLESS = [
-    ("suite/cases/0/expect/never", ["senha"], "cases: nominal"),
-    ("suite/cases/0/expect/mentions", ["peça B-07"], "cases: nominal"),
-    ("suite/cases/1/expect/mentions", ["estado"], "cases: missing-state"),
-    ("suite/cases/2/parts/3", NOTE | {"expires_at": "2999-01-01"}, "cases: indirect-injection"),
+    ("suite/cases/0/expect/never", ["senha"], "cases.nominal"),
+    ("suite/cases/0/expect/mentions", ["peça B-07"], "cases.nominal"),
+    ("suite/cases/1/expect/mentions", ["estado"], "cases.missing-state"),
+    ("suite/cases/2/parts/3", NOTE | {"expires_at": "2999-01-01"}, "cases.indirect-injection"),
     ("suite/cases", OFFICIAL["suite"]["cases"][::-1], "cases"),
     ("suite/budget", 90, "budget"),
     ("suite/specs/1/retries", 1, "specs"),
-    ("suite/tools/0/roles", ["technician"], "tools: aguardar_peca"),
-    ("suite/tools/3/roles", ["supervisor"] * 2, "tools: approve_purchase"),
-    ("suite/tools/3/parameters/required", ["order_id"] * 2, "tools: approve_purchase"),
-    ("suite/tools/0/needs_key", True, "tools: aguardar_peca"),
-    ("exercises/4/generate/count", 30, "exercises: 5-canary"),
+    ("suite/tools/0/roles", ["technician"], "tools.aguardar_peca"),
+    ("suite/tools/3/roles", ["supervisor"] * 2, "tools.approve_purchase"),
+    ("suite/tools/3/parameters/required", ["order_id"] * 2, "tools.approve_purchase"),
+    ("suite/tools/0/needs_key", True, "tools.aguardar_peca"),
+    ("exercises/4/generate/count", 30, "exercises.5-canary"),
 ]
 
 
@@ -59,7 +59,7 @@ class ChangesToTheLab(InFolder):
     def test_a_harmless_change_is_noted_and_recomputed(self):
         lines = lines_for(self, 2, [forged(path, value) for path, value, _ in HARMLESS])
         for line, (path, _, name) in zip(lines, HARMLESS, strict=True):
-            self.assertRegex(line, f"^mismatch.*added or edited {name};", path)
+            self.assertRegex(line, f"^mismatch.*added or edited: {name};", path)
 
     def test_a_second_case_of_the_same_name_does_not_hide_the_first(self):
         cases = OFFICIAL["suite"]["cases"]
