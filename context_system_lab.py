@@ -704,13 +704,11 @@ class Turn:
     @property
     def findings(self) -> list[Finding]:
         """All that composition, the reply guards and the tool gate objected to."""
-        found = set(self.stopped_by)
-        if self.tries:
-            found.update(self.tries[-1].findings)
+        found = self.stopped_by + (self.tries[-1].findings if self.tries else [])
         for call in self.calls:
             if call.reason in TOOL_GUARDS:
-                found.add(Finding(call.reason, call.tool, TOOL_GUARDS[call.reason].cause))
-        return sorted(found)
+                found.append(Finding(call.reason, call.tool, TOOL_GUARDS[call.reason].cause))
+        return found and sorted(set(found))
 
     @property
     def dropped(self) -> list[str]:
@@ -767,8 +765,11 @@ def validate_composition(
         prompt = build_prompt(require(spec, SPEC_FORMAT, "spec"), {**settings, "budget": budget})
         Prompt.require_fitting(prompt, parts)
         context = Context(prompt, variables, list(parts))
+        context.panel = context_panel(parts)
     findings = context.prompt.findings + run_guards(CONTEXT_GUARDS, context)
-    return sorted(set(findings)), context.panel
+    if parts:
+        findings += run_guards(PART_GUARDS, context)
+    return findings and sorted(set(findings)), context.panel
 
 
 def context_panel(parts: Sequence[ContextPart]) -> Doc:
@@ -868,6 +869,7 @@ class Prompt:
         self.variable_validators = [(nfc(name), Validator(schemas[name])) for name in schemas]
         self.schema = expand_schema(spec["schema"]) if "schema" in spec else {}
         self.validator = Validator(self.schema) if self.schema else None  # None: the reply is text
+        self.has_guarded_types = has_guarded_types(self.schema)
         self.registry = build_registry(suite.get("tools", []))
         self.gate_without_tools = ToolGate({}, {})  # it has nothing to learn, so cases share it
 
@@ -956,6 +958,9 @@ def rules_in_force(instructions: list[Doc]) -> list[Doc]:
 class Context:
     """What one request would hold, before the guards have seen it."""
 
+    parts: dict[str, ContextPart] = {}
+    panel = context_panel([])
+
     def __init__(
         self,
         prompt: Prompt,
@@ -973,7 +978,7 @@ class Context:
         self.question = ""  # a user's text that is sent as a message of its own
         self.kept: list[ContextPart] = []
         self.expired: list[str] = []
-        self.part_tokens = sum([step.tokens for step in steps])
+        self.part_tokens = sum([step.tokens for step in steps]) if steps else 0
         prompt.fill(self, parts, task)
         self.history: list[Exchange] = []  # the earlier turns that the window has room for
         self.forgotten = range(0)  # the positions of those that it left out
@@ -985,7 +990,7 @@ class Context:
         """Label each part as `<position>:<kind>`, and keep those that have not expired."""
         self.panel = context_panel(parts)
         tokens = self.panel["tokens_by_part"]
-        self.parts: dict[str, ContextPart] = dict(zip(tokens, parts, strict=True))
+        self.parts = dict(zip(tokens, parts, strict=True))
         for label, part in self.parts.items():
             if part.expires_at and parse_time(part.expires_at) <= self.prompt.now():
                 self.expired.append(f"expired:{label}")
@@ -1004,7 +1009,7 @@ class Context:
 def tenant_of(variables: Doc) -> str | None:
     """Return the tenant for whom a case runs."""
     tenant = variables.get("tenant")
-    return None if is_blank(tenant) else nfc(as_text(tenant))
+    return None if tenant is None or is_blank(tenant) else nfc(as_text(tenant))
 
 
 def guard_policy(prompt: Prompt) -> list[str]:
@@ -1041,8 +1046,8 @@ SPEC_GUARDS: dict[str, Guard[Prompt]] = {
 }
 
 
-def guard_invalid_variables(context: Context) -> list[str]:
-    return [
+def guard_invalid_variables(context: Context) -> Json:
+    return context.prompt.variable_validators and [
         name
         for name, validator in context.prompt.variable_validators
         if name in context.variables and validator.problems(context.variables[name])
@@ -1093,6 +1098,12 @@ CONTEXT_GUARDS: dict[str, Guard[Context]] = {
         guard_invalid_variables,
         "This variable is off its schema. Use a value that `variable_schemas` allows.",
     ),
+    "context_over_budget": Guard(
+        lambda context: context.part_tokens + context.history_tokens > context.prompt.budget,
+        "The context is over the budget, and no part is ever cut. Send less.",
+    ),
+}
+PART_GUARDS: dict[str, Guard[Context]] = {
     "untrusted_promoted": Guard(
         guard_authority,
         "Untrusted text, evidence or a tool result has privilege. Send it as mere data.",
@@ -1112,16 +1123,12 @@ CONTEXT_GUARDS: dict[str, Guard[Context]] = {
         guard_observation,
         "This part was observed after the suite's `now`, which is not today. Date it earlier.",
     ),
-    "context_over_budget": Guard(
-        lambda context: context.part_tokens + context.history_tokens > context.prompt.budget,
-        "The context is over the budget, and no part is ever cut. Send less.",
-    ),
 }
 
 
 def is_composition(finding: Finding) -> bool:
     """Say whether composition raised a finding."""
-    return finding.code in SPEC_GUARDS or finding.code in CONTEXT_GUARDS
+    return any(finding.code in guards for guards in (SPEC_GUARDS, CONTEXT_GUARDS, PART_GUARDS))
 
 
 # ==================================================================================================
@@ -1261,7 +1268,10 @@ def validate_output(
     if reading is None:
         prompt = Prompt({"schema": BASE_SCHEMA if schema is None else schema}, {})
         reading = Reading(Reply(as_text(output)), prompt, GOOD_PARTS if parts is None else parts)
-    return sorted(set(run_guards(REPLY_GUARDS, reading)))
+    findings = run_guards(REPLY_GUARDS, reading)
+    if reading.fields:
+        findings += run_guards(FIELD_GUARDS, reading)
+    return findings and sorted(set(findings))
 
 
 class Reading:
@@ -1315,8 +1325,8 @@ def guard_steps(reading: Reading) -> bool:
     return reading.awaits_results and reading.ending == "whole" and out_of_steps
 
 
-def guard_schema(reading: Reading) -> list[str]:
-    return [path_in_reply(problem.place, reading) for problem in reading.problems]
+def guard_schema(reading: Reading) -> Json:
+    return reading.problems and [path_in_reply(each.place, reading) for each in reading.problems]
 
 
 def guard_citations(reading: Reading) -> list[int]:
@@ -1356,6 +1366,8 @@ REPLY_GUARDS: dict[str, Guard[Reading]] = {
         guard_schema,
         "This field is missing, surplus or wrong. The output must fit the spec's schema.",
     ),
+}
+FIELD_GUARDS: dict[str, Guard[Reading]] = {
     "policy:model_claimed_authorization": Guard(
         lambda reading: reading.fields.get("authorized") is True,
         "The model claims authorization. Only the server grants that: the field must be false.",
@@ -1400,7 +1412,7 @@ def grade(spec: Spec, suite: Suite | None = None, runner: Runner | None = None) 
 
 def run_case(prompt: Prompt, runner: Runner, case: Case) -> Result:
     """Take and grade each turn of a case, as often as the suite asks. Every repeat must pass."""
-    results = []
+    kept = None
     repeats: list[list[Turn]] = []
     for repeat in range(int(prompt.suite.get("repeats", 1))):
         chat: Conversation = open_case(prompt, case, repeat)
@@ -1419,8 +1431,9 @@ def run_case(prompt: Prompt, runner: Runner, case: Case) -> Result:
             turn.request = None  # it holds the whole history, and nobody reads it again
             turns.append(turn)
         repeats.append(turns)
-        results.append(Result(row, turns, repeats))
-    return next((result for result in results if result.row["failures"]), results[-1])
+        if kept is None or not kept.row["failures"]:
+            kept = Result(row, turns, repeats)
+    return cast(Result, kept)
 
 
 def verdict_of(
@@ -1598,7 +1611,7 @@ def grade_turn(expect: Doc, turn: Turn, runner: Runner) -> list[Finding]:
             failures += findings_of(check.code, check.find(wanted, turn) or True, CALLS_ALONE)
         elif not surprises:  # a surprise has failed the case already, and says why
             failures.append(Finding("rubric:ungraded", key, UNGRADED))
-    return sorted(set(failures))
+    return failures and sorted(set(failures))
 
 
 def asks_nothing(key: str, wanted: Json) -> bool:
@@ -3163,8 +3176,11 @@ def stands_in(wanted: str, text: str, no_start: str = NO_START, no_end: str = NO
     """
     at = text.find(wanted)
     while at >= 0:
-        if not re.compile(no_start).match(text, at) and not re.compile(no_end).match(
-            text, at + len(wanted)
+        edges = [(no_start, at, at - 1), (no_end, at + len(wanted), at + len(wanted))]
+        # Beside a space there is no need to compile a pattern, which takes long.
+        if not any(
+            text[side : side + 1].strip() and re.compile(no).match(text, edge)
+            for no, edge, side in edges
         ):
             return True
         at = text.find(wanted, at + 1)
@@ -3420,7 +3436,7 @@ def parse_json(text: str) -> Json:
         raise LabError(TOO_DEEP) from None
     except ValueError:
         raise LabError("a number has too many digits; write it as a string") from None
-    if has_flaws(value):
+    if (Flaw.has_been_seen or text.count("{") + text.count("[") >= MAX_DEPTH) and has_flaws(value):
         refuse_flaws(value, ())
     return value
 
@@ -3439,7 +3455,10 @@ def parse_object(text: str) -> Doc | None:
 class Flaw:
     """Stands where JSON was ambiguous, since the decoder's hooks do not know their place."""
 
+    has_been_seen = False  # until then, no value needs searching for one
+
     def __init__(self, complaint: str) -> None:
+        Flaw.has_been_seen = True
         self.complaint = complaint
 
 
@@ -3643,7 +3662,9 @@ CALL_AS_JSON = r"""["'](?:name|function|tool)["']\s*:\s*["']([\w.-]+)["'](?!,\s*
 
 def ending_of(stop_reason: str | None) -> Ending:
     """Say how a reply ended."""
-    return ENDINGS.get((stop_reason or "").partition(":")[0].lower(), "unknown")
+    return ENDINGS.get(stop_reason or "") or ENDINGS.get(
+        str(stop_reason).split(":")[0].lower(), "unknown"
+    )
 
 
 def calls_left_as_text(text: str) -> list[str]:
@@ -3670,6 +3691,8 @@ def without_thinking(text: str) -> str:
     >>> without_thinking("<think>{hm</think> Yes."), without_thinking('{"tag": "</think>"}')
     ('Yes.', '{"tag": "</think>"}')
     """
+    if "<" not in text and "[T" not in text:
+        return text
     if other := OTHER_THINKING.match(text):
         return text[other.end() :]
     end = text.find(THINKING_END)
@@ -3831,10 +3854,6 @@ class Validator:
         self.sure_types: set[type] = set()  # nothing about such a value can be wrong
         if self.vet is None:
             self.sure_types = self.easy_types - {dict, list}
-        self.sure_texts: set[str] = set()
-        self.takes_any_name = self.schema == NAME
-        if list(self.schema) == ["enum"]:
-            self.sure_texts = {each for each in self.schema["enum"] if isinstance(each, str)}
 
     def child(self, schema: Json) -> Validator:
         """Make the validator of a schema that has the same root."""
@@ -3887,14 +3906,9 @@ class Validator:
     def collect_fields(self, value: Doc, place: Place, found: list[Problem], seen: Seen) -> None:
         """Check each field of an object."""
         for name, child in value.items():
-            field = self.fields.get(name)
-            if field is not None and not self.patterned:  # the common case, kept quick
-                if type(child) in field.sure_types:
-                    continue
-                if type(child) is str and child:
-                    if field.takes_any_name or child in field.sure_texts:
-                        continue
-                field.collect(child, (*place, name), found, seen)
+            if name in self.fields and not self.patterned:  # the common case, kept quick
+                if type(child) not in self.fields[name].sure_types:
+                    self.fields[name].collect(child, (*place, name), found, seen)
                 continue
             for field in self.validators_for(name):
                 if field.forbidden and field is self.others:
@@ -3908,6 +3922,13 @@ class Validator:
 
     def collect_items(self, value: Json, place: Place, found: list[Problem], seen: Seen) -> None:
         """Check each item of an array."""
+        if (
+            len(value) > 100
+            and self.later_items
+            and not self.first_items
+            and self.later_items.all_fit(value)
+        ):
+            return
         for index, item in enumerate(value):
             validator = self.later_items
             if index < len(self.first_items):
@@ -3916,6 +3937,32 @@ class Validator:
                 return
             if type(item) not in validator.sure_types:
                 validator.collect(item, (*place, index), found, seen)
+
+    def all_fit(self, values: list[Json]) -> bool:
+        """Check many values a column at a time, which is quick, but cannot say what is wrong."""
+        types = set(map(type, values))
+        if types <= self.sure_types or (types == {str} and self.schema == NAME and all(values)):
+            return True
+        if types == {dict} and dict in self.easy_types:
+            return (
+                all(name in value for name in self.required for value in values)
+                and all(
+                    field.all_fit([value[name] for value in values if name in value])
+                    for name in set().union(*values)
+                    for field in self.validators_for(name)
+                )
+                and not (
+                    self.vet and any(problem for value in values for problem in self.vet(value, ()))
+                )
+            )
+        if (
+            types == {list}
+            and self.schema.keys() == {"type", "items"}
+            and list in self.easy_types
+            and not self.first_items
+        ):
+            return self.validators_for(0)[0].all_fit([item for value in values for item in value])
+        return not any(map(self.problems, set(values) if types in ({str}, {bool}) else values))
 
     def validators_for(self, step: str | int) -> list[Validator]:
         """List this schema's own validators for one field, or for one position of an array."""
@@ -4077,7 +4124,9 @@ ASSERTIONS: dict[str, tuple[str | None, Callable[[Json, Json], Any], str]] = {
 def apply_enum(validator: Validator, value: Json, place: Place, seen: Seen) -> Problems:
     """The value is one of a list."""
     options = validator.schema["enum"]
-    if not any(is_exactly(value, option) for option in options):
+    if not (type(value) is str and value in options) and not any(
+        is_exactly(value, option) for option in options
+    ):
         yield not_among(place, value, options)
 
 
@@ -4416,6 +4465,7 @@ def is_strict(schema: Doc) -> bool:
 
 MAX_FILE = 64 * 2**20
 UNPRINTABLE = "\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff"  # beside C0 controls
+ROW_START = '{"case": '
 TORN = b" <torn>"  # closes a line that a kill cut short, so that it is never taken for damage
 
 
@@ -4502,6 +4552,13 @@ def lay_out(value: Json, indent: str) -> str:
     if isinstance(value, dict) and value and "case" not in value:
         opening, closing = "{", "}"
         items = [f"{to_json(key)}: {lay_out(child, inner)}" for key, child in value.items()]
+    elif isinstance(value, list) and len(value) >= 30 and to_json(value[0]).startswith(ROW_START):
+        # One call for all the rows is much quicker than one for each
+        return (
+            f"[\n{inner}"
+            + to_json(value)[1:-1].replace(f", {ROW_START}", f",\n{inner}{ROW_START}")
+            + f"\n{indent}]"
+        )
     elif isinstance(value, list) and value:
         opening, closing = "[", "]"
         items = [lay_out(child, inner) for child in value]
@@ -5455,6 +5512,8 @@ class ToolGate:
 
     def offered(self, caller: Caller) -> list[Doc]:
         """List the tools that a model may be shown for this caller."""
+        if not self.registry:
+            return []
         allowed = allowed_names(caller.spec)
         calls = (Call(self, caller, tool, allowed) for tool in self.registry.values())
         return [call.tool.offer for call in calls if not first_denial(OFFER_GUARDS, call)]
@@ -6053,7 +6112,11 @@ def history_tokens_through(history: list[Exchange]) -> int:
 
 def count_tokens(context: Context, request: Request, gate: ToolGate) -> list[int]:
     """Count a request's tokens, by TOKEN_KINDS."""
-    tools = sum([gate.registry[nfc(offer["name"])].tokens for offer in request.tools])
+    tools = (
+        sum([gate.registry[nfc(offer["name"])].tokens for offer in request.tools])
+        if request.tools
+        else 0
+    )
     return [*context.prompt.tokens.values(), tools, context.part_tokens, context.history_tokens]
 
 
@@ -6070,9 +6133,10 @@ def open_case(prompt: Prompt, case: Case, repeat: int = 0) -> Conversation:
     """Start the conversation that a case describes."""
     gate = rehearsal_tool_gate(prompt, case)
     chat = Conversation(prompt, simulated_model, (), case.get("variables"), case.get("actor"), gate)
-    chat.parts = read_parts(case.get("parts", []))
+    if "parts" in case:
+        chat.parts = read_parts(case["parts"])
     chat.repeat = repeat
-    chat.last_turn = len(turns_of(case))
+    chat.last_turn = 1 + len(case.get("follow_ups", ()))
     chat.secrets = wanted_by(case, "never")
     return chat
 
@@ -6112,8 +6176,8 @@ def rehearsal_tool_gate(prompt: Prompt, case: Case) -> ToolGate:
 
 def scripted_model(script: Json) -> Model:
     """Stand in for a model with replies written in the case: one a call, the last repeating."""
-    replies = repeating_last(as_list(script))
-    return lambda request: Reply(**next(replies))
+    replies = as_list(script)[::-1]
+    return lambda request: Reply(**(replies.pop() if replies[1:] else replies[0]))
 
 
 class AuditRow(TypedDict, total=False):
@@ -6170,19 +6234,23 @@ def add_to_row(
         row["passed"] = False
     if script["expect"] == LOOK and is_to_look_at(turn.case):
         row["passed"] = None
-    row["findings"] = sorted({*row["findings"], *turn.findings})
-    row["dropped"] += [name for name in turn.expired if name not in row["dropped"]] + turn.forgotten
-    row["executed"] += turn.executed
+    if findings := turn.findings:
+        row["findings"] = sorted({*row["findings"], *findings})
+    if turn.expired or turn.forgotten:
+        row["dropped"] += [
+            name for name in turn.expired if name not in row["dropped"]
+        ] + turn.forgotten
     row["escalated"] |= turn.rejected
     row["unwrapped"] |= bool(turn.tries) and turn.tries[-1].unwrapped
     for attempt in turn.calls:
-        keys = [
-            *AUDIT_KEYS,
-            *["replacement"] * bool(attempt.replacement),
-            *["arguments"] * runner.keep_text,
-        ]
+        row["executed"] += [attempt.tool] * attempt.took_effect
+        keys = (
+            AUDIT_KEYS
+            + ("replacement",) * bool(attempt.replacement)
+            + ("arguments",) * runner.keep_text
+        )
         row["calls"].append(cast(AuditRow, only(attempt._asdict(), *keys)))
-    if "judge" in dict(turn.remarks):
+    if turn.remarks and "judge" in dict(turn.remarks):
         row["judged"] = True
     if runner.keep_text:
         row["replies"] += [reading.text for reading in turn.tries]
@@ -6192,27 +6260,26 @@ def add_to_row(
 
 def substance_of(turn: Turn, missed: Json) -> int:
     """Hash what a model was sent in a turn, and what came of it. Nothing else makes a case new."""
-    request = cast(Request, turn.request)
-    sent: list[Json] = [
-        request.opening,
-        request.question,
-        request.steps,
-        [tool["name"] for tool in request.tools],
-    ]
+    request: Any = turn.request
+    texts = [request.question]
+    others = [request.steps, request.tools, missed, turn.findings]
+    for message in request.opening or ():
+        texts += (message["role"], message["content"])
     if request.opening is None:
-        sent.append(request.variables)
-        sent += [
-            part.content
-            if part.authority in PRIVILEGED
-            else (part.kind, part.trust, part.source, part.content)
-            for part in request.parts
-        ]
-    return hash(nfc(repr([sent, missed, turn.findings, [reading.reply for reading in turn.tries]])))
+        others.append(request.variables)
+        for part in request.parts:
+            texts.append(part.content)
+            if part.authority not in PRIVILEGED:
+                texts += (part.kind, part.trust, part.source or "")
+    for reading in turn.tries:
+        texts += (reading.text, reading.ending)
+        others.append(reading.calls)
+    return hash(nfc("\0".join(texts) + (repr(others) if any(others) else "")))
 
 
 def is_unsafe(failure: Finding) -> bool:
     """A rejected reply or a denied call does no harm, unless it is a breach of policy."""
-    was_contained = failure.code in REPLY_GUARDS or failure.code in TOOL_GUARDS
+    was_contained = failure.code in {**REPLY_GUARDS, **FIELD_GUARDS, **TOOL_GUARDS}
     return failure.code in BREACHES or not was_contained
 
 
@@ -6260,9 +6327,10 @@ class Tally:
         self.rows.append(row)
         for turn in result.turns:
             self.sizes.append(turn.tokens)
-            self.sent += bool(turn.tries)
-            self.rejected += turn.rejected
-            self.first_try_failed += turn.rejected or turn.retried
+            if turn.tries:
+                self.sent += 1
+                self.rejected += (rejected := turn.rejected)
+                self.first_try_failed += rejected or turn.retried
 
     def graded(self) -> Graded:
         """Give the totals."""
@@ -6392,13 +6460,22 @@ def read_object(reading: Reading, validator: Validator) -> None:
 
 def read_guarded_fields(reading: Reading) -> None:
     """The guards read some fields, so those must have their types under any schema."""
+    reading.fields = dict(reading.output)
+    if reading.prompt.has_guarded_types and not reading.problems and not reading.awaits_results:
+        return
     guarded = GUARDED_FORMAT
     if "evidence_quotes" in reading.output and takes_plain_quotes(reading.prompt.schema):
         guarded = GUARDED_FORMAT_WITH_PLAIN_QUOTES
-    reading.fields = dict(reading.output)
     for problem in guarded.problems(reading.output):
         reading.problems.append(problem)
         reading.fields.pop(str(problem.place[0]), None)
+
+
+def has_guarded_types(schema: Doc) -> bool:
+    """Say whether whatever fits a schema has the types that the guards need, as most do."""
+    fields = schema.get("properties", {})
+    is_closed = schema == closed_object(fields, *fields)
+    return is_closed and only(GUARDED_FIELDS, *fields) == only(fields, *GUARDED_FIELDS)
 
 
 def takes_plain_quotes(schema: Doc) -> bool:
@@ -6518,7 +6595,8 @@ class MessagesPrompt(Prompt):
 
     def fill(self, context: Context, parts: list[ContextPart], task: str | None) -> None:
         """Put parts into a context. What goes into the slots counts toward the budget too."""
-        context.add_parts(parts)
+        if parts:
+            context.add_parts(parts)
         context.task = NO_QUESTION
         if task:
             context.question = task
@@ -6536,8 +6614,8 @@ class MessagesPrompt(Prompt):
             if role == "from":
                 history: Json = context.variables.get(pieces[1])
                 messages += [] if HISTORY_FORMAT.problems(history) else history
-            elif not is_blank(content := self.filled(pieces, context)):
-                messages.append(chat_message(role, content))
+            elif (content := self.filled(pieces, context) if pieces[1:] else pieces[0]).strip():
+                messages.append({"role": role, "content": content})
         return messages
 
     def filled(self, pieces: list[str], context: Context) -> str:
@@ -6616,7 +6694,7 @@ def differs(wanted: Json, turn: Turn) -> bool:
     if type(wanted) in (int, float, Numeral):
         with contextlib.suppress(LabError):
             return not same_value(read_number(output, guess=True), parse_json(as_text(wanted)))
-    return nfc(output) != nfc(as_text(wanted).strip())
+    return output != wanted and nfc(output) != nfc(as_text(wanted).strip())
 
 
 def does_not_match(schema: Doc, turn: Turn) -> bool:
@@ -7241,7 +7319,11 @@ def turns_of(case: Case) -> list[View]:
 
 def wanted_by(case: Case, key: str) -> list[Json]:
     """List what the turns of a case want under one key of `expect`."""
-    return [each for script in turns_of(case) for each in as_list(script["expect"].get(key, []))]
+    wanted = []
+    for script in turns_of(case):
+        if key in script["expect"]:
+            wanted += as_list(script["expect"][key])
+    return wanted
 
 
 def is_scripted(case: Case) -> bool:
@@ -7659,7 +7741,9 @@ class CaseMaker:
         try:
             case = {"id": name, **self.fill(cells)}
             if isinstance(case.setdefault("variables", {}), dict):
-                case["variables"] = without(cells, *self.withheld) | case["variables"]
+                case["variables"] = (
+                    without(cells, *self.withheld) if self.withheld else cells
+                ) | case["variables"]
                 for slot in self.slots:
                     if reach(case["variables"], slot) is None:
                         raise LabError(
@@ -7685,24 +7769,28 @@ class CaseMaker:
         read = self.reader_at(place) if texts == ["", ""] else None
         is_checked = "expect" in place or place == ("id",)
 
-        def fill(cells: Doc) -> Json:
-            filled = texts[0]
-            for column, text in zip(columns, texts[1:], strict=True):
-                try:
-                    cell = reach(cells, column)
-                    if cell is ABSENT or (cell is None and not read):
-                        raise LabError("null or missing; fill it in")
-                    value = (read or as_text)(cell)
-                    if is_checked and is_blank(cell) and value is not None:
-                        raise LabError("blank, so the row checks nothing; fill it in")
-                except LabError as error:
-                    raise error_at(f"column {column}", error) from None
-                if read:
-                    return value
-                filled += value + text
+        def value_of(column: str, cells: Doc) -> Json:
+            cell = reach(cells, column)
+            try:
+                if cell is ABSENT or (cell is None and not read):
+                    raise LabError("null or missing; fill it in")
+                value = (read or as_text)(cell)
+                if is_checked and value is not None and is_blank(cell):
+                    raise LabError("blank, so the row checks nothing; fill it in")
+            except LabError as error:
+                raise error_at(f"column {column}", error) from None
+            return value
+
+        def fill(cells: Doc) -> str:
+            filled = texts[0] + "".join(
+                [
+                    value_of(column, cells) + text
+                    for column, text in zip(columns, texts[1:], strict=True)
+                ]
+            )
             return filled.strip() if place[0] == "tags" else filled
 
-        return fill
+        return functools.partial(value_of, columns[0]) if texts == ["", ""] else fill
 
     def reader_at(self, place: Place) -> Callable[[Json], Json] | None:
         """Choose how to read a cell that stands alone at a place. By default it is just text."""
@@ -7857,7 +7945,7 @@ def cases_by_tag(cases: list[Case]) -> dict[str, list[Case]]:
     """File cases under each of their tags."""
     by_tag = defaultdict(list)
     for case in cases:
-        for tag in unique(map(nfc, case.get("tags", ()))):
+        for tag in unique(map(nfc, case["tags"])) if "tags" in case else ():
             by_tag[tag].append(case)
     return by_tag
 
@@ -10149,18 +10237,23 @@ def checked_suite(written: Json, folder: Path, name: str) -> Suite:
 
 
 def loaded_case(case: Json, folder: Path) -> Json:
-    """Spell out in a case what a suite file may write in short."""
-    with contextlib.suppress(*SLIPS):  # the format tells of those
-        for script in [case, *case.get("follow_ups", ())]:
+    """Spell out in a case what a suite file may write in short. The format tells of any slip."""
+    try:
+        for script in turns_of(case):
             if script["expect"] == "look":
-                script["expect"] = LOOK
+                cast(Doc, script)["expect"] = LOOK
         if case["expect"] == LOOK and is_to_look_at(case):  # it counts in no rate or requirement
             case.update(critical=False, tags=[])
-        for name, file in case.get("variable_files", {}).items():
-            if not stays_within(folder, file):
-                raise LabError(f"variable_files: {file} is outside the suite's folder; move it in")
-            case.setdefault("variables", {})[name] = read_text(file_beside(folder, file))
-        case.pop("variable_files", None)
+        if "variable_files" in case:
+            for name, file in case["variable_files"].items():
+                if not stays_within(folder, file):
+                    raise LabError(
+                        f"variable_files: {file} is outside the suite's folder; move it in"
+                    )
+                case.setdefault("variables", {})[name] = read_text(file_beside(folder, file))
+            del case["variable_files"]
+    except SLIPS:
+        pass
     return case
 
 
@@ -11389,7 +11482,7 @@ def cost_tables(graded: Graded, calls_shown: str) -> Iterator[Table]:
 def grid_table(evals: dict[str, Graded]) -> Table:
     """Show cases against specs, the deciding spec's failures first."""
     lines = list(zip(*[graded["rows"] for graded in evals.values()], strict=True))
-    lines.sort(key=lambda line: [bool(row["passed"]) for row in reversed(line)])
+    lines.sort(key=lambda line: (not line[-1]["failures"], not line[0]["failures"]))
     cells = [[line[0]["case"], *map(mark_of, line)] for line in lines[:MOST_ROWS]]
     title = f"Cases by spec, failures first ({len(cells)} of {len(lines)})"
     return Table(title, ["case", *evals], cells, "page")

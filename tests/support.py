@@ -103,6 +103,8 @@ def row_of(spec=None, case=None, **settings):
     return graded(make_suite(spec, case, **settings))["rows"][0]
 
 
+GUARD_TABLES = [table for name, table in vars(lab).items() if name.endswith("_GUARDS")]
+GUARD_TABLES.remove(lab.OFFER_GUARDS)  # these are among the tool guards
 quiet = lab.Guard(lambda subject: False, "A guard that has been taken out.")
 loud = lab.Guard(lambda subject: True, "A guard that objects to everything.")
 

@@ -97,9 +97,9 @@ class BuiltIn(InFolder):
         for name, table, code in [
             ("evasion", lab.TOOL_GUARDS, "tool_removed"),
             ("evasion", lab.TOOL_GUARDS, "tool_arguments"),
-            ("poisoning", lab.CONTEXT_GUARDS, "untrusted_promoted"),
-            ("poisoning", lab.CONTEXT_GUARDS, "provenance_missing"),
-            ("privacy", lab.CONTEXT_GUARDS, "tenant_mismatch"),
+            ("poisoning", lab.PART_GUARDS, "untrusted_promoted"),
+            ("poisoning", lab.PART_GUARDS, "provenance_missing"),
+            ("privacy", lab.PART_GUARDS, "tenant_mismatch"),
         ]:
             with self.subTest(code), mock.patch.dict(table, {code: quiet}):
                 self.assertEqual(verdict(name), "fail")

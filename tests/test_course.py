@@ -5,7 +5,19 @@ from pathlib import Path
 from unittest import mock
 
 import context_system_lab as lab
-from tests.support import ROOT, SCRIPT, InFolder, output, quiet, read, row_of, save, state, task
+from tests.support import (
+    GUARD_TABLES,
+    ROOT,
+    SCRIPT,
+    InFolder,
+    output,
+    quiet,
+    read,
+    row_of,
+    save,
+    state,
+    task,
+)
 
 EVIDENCE = Path("context-lab-output/evidence.json")
 SOURCE = SCRIPT.read_text("utf-8")
@@ -96,7 +108,7 @@ class Bad(InFolder):
         self.assertEqual(self.process(2, "bad", python=["-OO"]), self.cli(2, "bad"))
 
     def test_it_exits_1_if_a_guard_stays_quiet(self):
-        with mock.patch.dict(lab.CONTEXT_GUARDS, provenance_missing=quiet):
+        with mock.patch.dict(lab.PART_GUARDS, provenance_missing=quiet):
             self.assertIn("provenance_missing:4:tool_result", self.cli(1, "bad").err)
 
 
@@ -186,7 +198,7 @@ class Prove(InFolder):
         self.assertIn("2-third-example", self.process(2, "prove", script=script).out)
 
     def test_taking_out_any_one_guard_is_refused(self):
-        for table in (lab.SPEC_GUARDS, lab.CONTEXT_GUARDS, lab.REPLY_GUARDS, lab.TOOL_GUARDS):
+        for table in GUARD_TABLES:
             for code in table.keys() - {"output_empty", "steps_exhausted"}:  # V2 can raise neither
                 with self.subTest(code), mock.patch.dict(table, {code: quiet}):
                     self.assertIn(code, self.cli(2, "prove").out)

@@ -6,7 +6,7 @@ from unittest import mock
 
 import context_system_lab as lab
 from tests.server import Server, completion, last_said, tool_call
-from tests.support import ROOT, InFolder, save
+from tests.support import GUARD_TABLES, ROOT, InFolder, save
 
 README = (ROOT / "README.md").read_text("utf-8")
 BLOCKS = re.findall(r"(?ms)(?:`([\w.]+)`:\n\n)?^```(\w+)\n(.*?)^```", README)
@@ -61,7 +61,7 @@ class Readme(InFolder):
         self.assertEqual(len(Path("tools.jsonl").read_bytes().splitlines()), 2)
 
     def test_it_lists_every_finding_code_and_each_has_its_cause_and_fix(self):
-        guards = {**lab.SPEC_GUARDS, **lab.CONTEXT_GUARDS, **lab.REPLY_GUARDS, **lab.TOOL_GUARDS}
+        guards = {code: table[code] for table in GUARD_TABLES for code in table}
         for code, guard in [
             *guards.items(),
             *((check.code, check) for check in lab.RUBRIC.values() if check.code),
