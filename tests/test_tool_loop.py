@@ -21,11 +21,11 @@ FIND = calls(("find", {"id": 7}))
 
 def agent(replies, handler=lambda arguments: "Shipped.", spec=None, **settings):
     """A conversation whose model gives these replies; and the messages of each request."""
-    sent, replies = [], lab.repeating_last(replies)
+    sent, replies = [], replies[::-1]
 
     def model(request):
         sent.append(lab.render_messages(request))
-        return next(replies)
+        return lab.next_of(replies)
 
     spec = spec or own_spec(messages=[says("system", "Help.")], max_steps=2)
     gate = lab.ToolGate(TOOLS, {"find": handler})
