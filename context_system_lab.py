@@ -11086,9 +11086,11 @@ def work_in(block: str) -> Doc:
                 )  # what is spread may replace what came before
         elif isinstance(node, ast.BinOp) and isinstance(node.right, ast.List):
             inner = [node.right]
-        elif isinstance(node, ast.Call) and getattr(node.func, "id", "") == "fixture":
+        elif (called := getattr(getattr(node, "func", None), "id", "")) in ("fixture", "dict"):
             if not any(each.arg == "task" for each in node.keywords):  # that replaces a part
-                inner = [*node.args[:3], *(each.value for each in node.keywords)]
+                inner = node.args[:3] * (called == "fixture") + [
+                    each.value for each in node.keywords
+                ]
         return set().union(*map(constants_in, inner))
 
     statements = statements_of(block)

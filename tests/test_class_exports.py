@@ -87,8 +87,9 @@ EXERCICIO_3 = {}"""
 
     def test_other_work_is_noticed_in_one_file_too(self):
         save(evidence("Ana", **v4("one")[0]), "context-lab-output/evidence.json")
-        save(source("Ana", v4("two")[1]), "lab.py")
-        self.assertIn("holds other work", self.cli(0, "verify").out)
+        for block in (v4("two")[1], 'EXERCISE_6 = dict(spec=dict(SPEC_V2, id="two"))'):
+            save(source("Ana", block), "lab.py")
+            self.assertIn("holds other work", self.cli(0, "verify").out)
 
     def test_an_earlier_script_is_compared_with_its_own_version(self):
         old = gzip.decompress((ROOT / "tests/stored/script-2.0.0.py.gz").read_bytes())
