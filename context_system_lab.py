@@ -7478,11 +7478,12 @@ def cases_from_table(suite: Json, table: Doc, folder: Path, number: int) -> Docs
     prefix = "row" if number == 1 else f"table-{number}-row"
     named = [(record, f"{prefix}-{index}") for index, record in enumerate(records, 1)]
     if "sample" in table:  # it is drawn by id, and only what it takes is built
-        ids = [name for _, name in named]
-        if "id" in pattern:
-            namer = CaseMaker(suite, only(pattern, "id"), path)
-            ids = [as_text(namer.fill(record.cells())["id"]) for record in records]
+        fill = CaseMaker(suite, only(pattern, "id", "critical"), path).fill
+        heads = [{"id": name, **fill(record.cells())} for record, name in named]
+        ids = [as_text(head["id"]) for head in heads]
         chosen = draw_names(ids, table["sample"], release_gate(suite)["seed"])
+        if isinstance(pattern.get("critical"), str):  # a row that is marked so is always taken
+            chosen.update(as_text(head["id"]) for head in heads if head["critical"])
         named = [each for each, name in zip(named, ids, strict=True) if name in chosen]
     return list(itertools.starmap(CaseMaker(suite, pattern, path).case_from, named))
 
@@ -10234,8 +10235,8 @@ def loaded_case(case: Json, folder: Path) -> Json:
         for script in turns_of(case):
             if script["expect"] == "look":
                 cast(Doc, script)["expect"] = LOOK
-        if case["expect"] == LOOK and is_to_look_at(case):  # it counts in no rate or requirement
-            case.update(critical=False, tags=[])
+        if case["expect"] == LOOK and is_to_look_at(case):  # it counts for no requirement
+            case["tags"] = []
         if "variable_files" in case:
             for name, file in case["variable_files"].items():
                 if not stays_within(folder, file):

@@ -54,7 +54,7 @@ class PythonChecks(InFolder):
 
 class Answers(InFolder):
     def test_cases_to_look_at_are_shown_and_count_in_no_rate(self):
-        look = own_case("look", "Hello?", expect="look", reply={"text": "Bonjour"}, critical=True)
+        look = own_case("look", "Hello?", expect="look", reply={"text": "Bonjour"})
         alone = self.cli(2, "run", save(own_suite(cases=[look])), "--keep-text")
         self.assertRegex(alone.out, r"(?s)not tested \(model\).*Hello\? +Bonjour")
         for answer, code in (("card", 0), ("pin", 2)):
@@ -62,6 +62,11 @@ class Answers(InFolder):
                 cases=[look, own_case(reply={"text": answer})], gate={"pass_rate": 0.5}
             )
             self.assertEqual(self.evidence(code, "run", save(both))["evals"]["v1"]["total"], 1)
+
+    def test_a_critical_case_needs_a_check(self):
+        look = own_case("look", expect="look", reply={"text": "Hi"}, critical=True)
+        suite = save(own_suite(cases=[look, own_case(reply={"text": "card"})]))
+        self.assertIn("critical cases", self.cli(2, "run", suite).out)
 
     def test_a_table_may_be_looked_at_and_releases_nothing(self):
         suite = own_suite(cases={"file": save(b"text\nHi\n", "t.csv"), "expect": "look"})

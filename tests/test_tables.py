@@ -216,6 +216,8 @@ class MixedTables(InFolder):
         rows = "".join(f"a;b;{word}\n" for word in ("VERDADEIRO", "Sim", "FALSO", "nao", ""))
         got = self.cases(f"text;the_topic;must\n{rows}", {"critical": "{{must}}"})
         self.assertEqual([case["critical"] for case in got], [True, True, False, False, False])
+        got = self.cases(f"text;the_topic;must\n{rows}", {"critical": "{{must}}", "sample": 1})
+        self.assertEqual([case["id"] for case in got][:2], ["row-1", "row-2"])
         self.assertIn("row 2", self.error("text,the_topic,m\na,b,maybe", {"critical": "{{m}}"}))
 
     def test_a_json_array_is_a_table_and_its_slots_reach_into_cells(self):
