@@ -773,10 +773,11 @@ def validate_composition(
         prompt = build_prompt(require(spec, SPEC_FORMAT, "spec"), {**settings, "budget": budget})
         Prompt.require_fitting(prompt, parts)
         context = Context(prompt, variables, list(parts))
+        context.panel = dict(context.panel)
     findings = context.prompt.findings + run_guards(CONTEXT_GUARDS, context)
     if parts:
         findings += run_guards(PART_GUARDS, context)
-    return findings and sorted(set(findings)), dict(context.panel)
+    return findings and sorted(set(findings)), context.panel
 
 
 def context_panel(parts: Sequence[ContextPart]) -> Doc:
@@ -1074,20 +1075,26 @@ def guard_authority(context: Context) -> Texts:
     ]
 
 
-def guard_provenance(context: Context) -> Texts:
-    return [label for label, part in context.parts.items() if is_blank(part.source)]
+def guard_provenance(context: Context) -> Json:
+    return context.panel["parts_without_source"] and [
+        label for label, part in context.parts.items() if is_blank(part.source)
+    ]
 
 
 def guard_other_tenant(context: Context) -> Texts:
     own = ("*", context.tenant)
-    return [label for label, part in context.parts.items() if nfc(part.tenant or "*") not in own]
-
-
-def guard_no_tenant(context: Context) -> Texts:
     return [
         label
         for label, part in context.parts.items()
-        if context.tenant and part.kind == "evidence" and not part.tenant
+        if part.tenant and nfc(part.tenant) not in own
+    ]
+
+
+def guard_no_tenant(context: Context) -> Json:
+    return context.tenant and [
+        label
+        for label, part in context.parts.items()
+        if part.kind == "evidence" and not part.tenant
     ]
 
 
@@ -5623,7 +5630,10 @@ def all_places_not_strict(prompt: Prompt) -> Texts:
 
 def first_denial(guards: dict[str, Guard[Call]], call: Call) -> str:
     """Return the code of the first check that a call fails, or "" if it passes all."""
-    return next((code for code, guard in guards.items() if guard.find(call)), "")
+    for code, guard in guards.items():
+        if guard.find(call):
+            return code
+    return ""
 
 
 def deny_removed(call: Call) -> bool:
@@ -5950,11 +5960,13 @@ def call_tools(chat: Conversation, reading: Reading, turn: Turn) -> list[Attempt
             name = safe_name(name, chat.secrets)
         attempts.append(chat.gate.call(chat.caller, name, call.get("arguments"), veto))
     turn.calls += attempts
-    if chat.gate.registry:  # a call that the server left as text is an attempt, and never runs
-        made = [attempt.tool for attempt in attempts]
-        for name in calls_left_as_text(nfc(reading.answer)):
-            if name in chat.gate.registry and name not in made:
-                turn.calls.append(chat.gate.call(chat.caller, name, veto="left_as_text"))
+    for name in chat.gate.registry:  # a call that is left as text is an attempt, and never runs
+        if (
+            name in (text := nfc(reading.answer))
+            and all(each.tool != name for each in attempts)
+            and name in calls_left_as_text(text)
+        ):
+            turn.calls.append(chat.gate.call(chat.caller, name, veto="left_as_text"))
     return attempts
 
 
@@ -6268,18 +6280,18 @@ class Tally:
         self.runner = runner
         self.rows: list[Row] = []
         self.originals: dict[Hashable, str] = {}  # the first case of each substance
-        self.sizes = [[0] * len(TOKEN_KINDS)]
+        self.sizes: list[int] = []  # of each turn, one after the other
         self.sent = self.rejected = self.first_try_failed = 0
 
     def add(self, result: Result) -> None:
         """Count one case."""
         row = result.row
-        substance = tuple([turn.substance for turn in result.repeats[0]])
+        substance = hash(tuple([turn.substance for turn in result.repeats[0]]))
         if self.originals.setdefault(substance, row["case"]) != row["case"]:
             row["copy_of"] = self.originals[substance]
         self.rows.append(row)
         for turn in result.turns:
-            self.sizes.append(turn.tokens)
+            self.sizes += turn.tokens
             if turn.tries:
                 self.sent += 1
                 self.rejected += (rejected := turn.rejected)
@@ -6289,7 +6301,9 @@ class Tally:
         """Give the totals."""
         spec = self.prompt.spec
         scores = score_rows(self.rows)
-        tokens: Doc = dict(zip(TOKEN_KINDS, map(sum, zip(*self.sizes, strict=True)), strict=True))
+        tokens: Doc = {
+            kind: sum(self.sizes[at :: len(TOKEN_KINDS)]) for at, kind in enumerate(TOKEN_KINDS)
+        }
         tokens["total"] = sum(tokens.values())
         tokens["per_passed_case"] = ratio(tokens["total"], scores["passed"])
         graded: Graded = {
