@@ -21,7 +21,8 @@ class Ledger(WithSpecs):
         for cut in [*range(1, len(second) - 1, 37), second.index("í".encode()) + 1]:
             LEDGER.write_bytes(first + second[:cut])
             self.assertEqual(self.active(), "a")
-            promote_meanwhile(TWINS[2])
+            with self.assertWarnsRegex(UserWarning, "line 2 is cut short"):
+                promote_meanwhile(TWINS[2])
             self.assertEqual([entry["prompt_id"] for entry in lab.read_ledger(LEDGER)], ["a", "c"])
 
     def test_an_editors_ledger_opens_and_a_merge_conflict_is_named(self):

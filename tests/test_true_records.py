@@ -3,7 +3,6 @@
 import base64
 import errno
 import os
-import unittest
 import urllib.parse
 from pathlib import Path
 from unittest import mock
@@ -108,11 +107,10 @@ class Growth(InFolder):
         self.assertEqual((len(diff), diff[0], diff[-1]), (24_000, "- line 1", "+ line 23999!"))
         self.assertEqual([len(lab.diff_lines(old, each)) for each in (old, old[::-1])], [0, 1])
 
-    @unittest.skipUnless(os.path.exists("/dev/zero"), "it needs an endless file")
     def test_an_endless_line_is_refused(self):
-        self.assertIn(
-            "a line of over 64 MiB", self.cli(1, "run", "starter", "--replies", "/dev/zero").err
-        )
+        with mock.patch.object(lab, "MAX_FILE", 2**20):
+            told = self.cli(1, "run", "starter", "--replies", save(bytes(2**21), "r.jsonl")).err
+        self.assertIn("r.jsonl: a line of over 1 MiB", told)
 
     def test_a_huge_answer_is_refused_at_the_first_try(self):
         for status, told in ((400, "HTTP 400: x x"), (200, "its answer has over")):
