@@ -20,8 +20,8 @@ class Ledger(WithSpecs):
         first, second = LEDGER.read_bytes().splitlines(keepends=True)
         for cut in [*range(1, len(second) - 1, 37), second.index("í".encode()) + 1]:
             LEDGER.write_bytes(first + second[:cut])
-            self.assertEqual(self.active(), "a")
             with self.assertWarnsRegex(UserWarning, "line 2 is cut short"):
+                self.assertEqual(self.active(), "a")
                 promote_meanwhile(TWINS[2])
             self.assertEqual([entry["prompt_id"] for entry in lab.read_ledger(LEDGER)], ["a", "c"])
 
