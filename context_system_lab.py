@@ -55,6 +55,7 @@ import math
 import operator
 import os
 import re
+import stat
 import sys
 import threading
 import time
@@ -716,7 +717,7 @@ class Turn:
         for call in self.calls:
             if call.reason in TOOL_GUARDS:
                 found.append(Finding(call.reason, call.tool, TOOL_GUARDS[call.reason].cause))
-        return found and sorted(set(found))
+        return sorted(set(found))
 
     @property
     def dropped(self) -> Texts:
@@ -773,11 +774,10 @@ def validate_composition(
         prompt = build_prompt(require(spec, SPEC_FORMAT, "spec"), {**settings, "budget": budget})
         Prompt.require_fitting(prompt, parts)
         context = Context(prompt, variables, list(parts))
-        context.panel = dict(context.panel)
     findings = context.prompt.findings + run_guards(CONTEXT_GUARDS, context)
     if parts:
         findings += run_guards(PART_GUARDS, context)
-    return findings and sorted(set(findings)), context.panel
+    return sorted(set(findings)), context.panel
 
 
 def context_panel(parts: Sequence[ContextPart]) -> Doc:
@@ -969,9 +969,6 @@ def rules_in_force(instructions: Docs) -> Docs:
 class Context:
     """What one request would hold, before the guards have seen it."""
 
-    parts: dict[str, ContextPart] = {}
-    panel = context_panel([])
-
     def __init__(
         self,
         prompt: Prompt,
@@ -989,7 +986,7 @@ class Context:
         self.question = ""  # a user's text that is sent as a message of its own
         self.kept: Parts = []
         self.expired: Texts = []
-        self.part_tokens = sum([step.tokens for step in steps]) if steps else 0
+        self.part_tokens = sum([step.tokens for step in steps])
         prompt.fill(self, parts, task)
         self.history: list[Exchange] = []  # the earlier turns that the window has room for
         self.forgotten = range(0)  # the positions of those that it left out
@@ -1001,7 +998,7 @@ class Context:
         """Label each part as `<position>:<kind>`, and keep those that have not expired."""
         self.panel = context_panel(parts)
         tokens = self.panel["tokens_by_part"]
-        self.parts = dict(zip(tokens, parts, strict=True))
+        self.parts: dict[str, ContextPart] = dict(zip(tokens, parts, strict=True))
         for label, part in self.parts.items():
             if part.expires_at and parse_time(part.expires_at) <= self.prompt.now():
                 self.expired.append(f"expired:{label}")
@@ -1020,7 +1017,7 @@ class Context:
 def tenant_of(variables: Doc) -> str | None:
     """Return the tenant for whom a case runs."""
     tenant = variables.get("tenant")
-    return None if tenant is None or is_blank(tenant) else nfc(as_text(tenant))
+    return None if is_blank(tenant) else nfc(as_text(tenant))
 
 
 def guard_policy(prompt: Prompt) -> Texts:
@@ -1057,8 +1054,8 @@ SPEC_GUARDS: dict[str, Guard[Prompt]] = {
 }
 
 
-def guard_invalid_variables(context: Context) -> Json:
-    return context.prompt.variable_validators and [
+def guard_invalid_variables(context: Context) -> Texts:
+    return [
         name
         for name, validator in context.prompt.variable_validators
         if name in context.variables and validator.problems(context.variables[name])
@@ -1075,10 +1072,8 @@ def guard_authority(context: Context) -> Texts:
     ]
 
 
-def guard_provenance(context: Context) -> Json:
-    return context.panel["parts_without_source"] and [
-        label for label, part in context.parts.items() if is_blank(part.source)
-    ]
+def guard_provenance(context: Context) -> Texts:
+    return [label for label, part in context.parts.items() if is_blank(part.source)]
 
 
 def guard_other_tenant(context: Context) -> Texts:
@@ -1090,11 +1085,11 @@ def guard_other_tenant(context: Context) -> Texts:
     ]
 
 
-def guard_no_tenant(context: Context) -> Json:
-    return context.tenant and [
+def guard_no_tenant(context: Context) -> Texts:
+    return [
         label
         for label, part in context.parts.items()
-        if part.kind == "evidence" and not part.tenant
+        if context.tenant and part.kind == "evidence" and not part.tenant
     ]
 
 
@@ -1288,7 +1283,7 @@ def validate_output(
     findings = run_guards(REPLY_GUARDS, reading)
     if reading.fields:
         findings += run_guards(FIELD_GUARDS, reading)
-    return findings and sorted(set(findings))
+    return sorted(set(findings))
 
 
 class Reading:
@@ -1342,8 +1337,8 @@ def guard_steps(reading: Reading) -> bool:
     return reading.awaits_results and reading.ending == "whole" and out_of_steps
 
 
-def guard_schema(reading: Reading) -> Json:
-    return reading.problems and [path_in_reply(each.place, reading) for each in reading.problems]
+def guard_schema(reading: Reading) -> Texts:
+    return [path_in_reply(problem.place, reading) for problem in reading.problems]
 
 
 def guard_citations(reading: Reading) -> list[int]:
@@ -1609,7 +1604,7 @@ def grade_turn(expect: Doc, turn: Turn, runner: Runner) -> Findings:
             failures += findings_of(check.code, check.find(wanted, turn) or True, CALLS_ALONE)
         elif not surprises:  # a surprise has failed the case already, and says why
             failures.append(Finding("rubric:ungraded", key, UNGRADED))
-    return failures and sorted(set(failures))
+    return sorted(set(failures))
 
 
 def asks_nothing(key: str, wanted: Json) -> bool:
@@ -2857,8 +2852,7 @@ def mark_quotes(suite: Suite, given: Doc, result: Doc) -> str:
         if f"schema:{name}" not in missed_if_absent:
             raise NotYet(
                 f'The schema does not require "{name}". Try '
-                '{**BASE_SCHEMA, "evidence_quotes": "list[string]"}'
-                "."
+                '{**BASE_SCHEMA, "evidence_quotes": "list[string]"}.'
             )
     if "array" not in Validator(expand_schema(schema)).types_at("evidence_quotes"):
         raise NotYet('"evidence_quotes" must be a list. Write its type as "list[string]".')
@@ -3224,9 +3218,8 @@ def diff_lines(old: Texts, new: Texts) -> Texts:
 
 def first_few(items: Sequence[Json], show: Callable[[Json], str] = str, most: int = 5) -> str:
     """Name the first items, and count the rest."""
-    return ", ".join(map(show, items[:most])) + f" and {len(items) - most} more" * (
-        len(items) > most
-    )
+    named = ", ".join(map(show, items[:most]))
+    return f"{named} and {len(items) - most} more" if len(items) > most else named
 
 
 def name_some(what: str, names: Sequence[str]) -> Texts:
@@ -3656,9 +3649,7 @@ CALL_AS_JSON = r"""["'](?:name|function|tool)["']\s*:\s*["']([\w.-]+)["'](?!,\s*
 
 def ending_of(stop_reason: str | None) -> Ending:
     """Say how a reply ended."""
-    return ENDINGS.get(stop_reason or "") or ENDINGS.get(
-        str(stop_reason).split(":")[0].lower(), "unknown"
-    )
+    return ENDINGS.get((stop_reason or "").partition(":")[0].lower(), "unknown")
 
 
 def calls_left_as_text(text: str) -> Texts:
@@ -3783,9 +3774,8 @@ class Problem(NamedTuple):
 
     def __str__(self) -> str:
         meant = nearest(self.wrong_name, self.valid_names)
-        return f"{show_place(self.place)}: {self.complaint}" + f'; did you mean "{meant}"?' * bool(
-            meant
-        )
+        text = f"{show_place(self.place)}: {self.complaint}"
+        return f'{text}; did you mean "{meant}"?' if meant else text
 
 
 Problems = Iterator[Problem]
@@ -4150,11 +4140,17 @@ def apply_names(validator: Validator, value: Json, place: Place, seen: Seen) -> 
                 yield Problem((*place, name), "is not an allowed key")
 
 
-def apply_all(validator: Validator, value: Json, place: Place, seen: Seen) -> Problems:
-    """The value fits every form, and an object fits the schema that goes with each of its keys."""
-    dependents = only(validator.inner.get("dependentSchemas", {}), *dict(children_of(value)))
-    for form in [*validator.inner.get("allOf", []), *dependents.values()]:
+def apply_all_of(validator: Validator, value: Json, place: Place, seen: Seen) -> Problems:
+    """The value fits every form."""
+    for form in validator.inner["allOf"]:
         yield from form.problems(value, place, seen)
+
+
+def apply_dependents(validator: Validator, value: Json, place: Place, seen: Seen) -> Problems:
+    """An object that has a key fits the schema that goes with that key."""
+    for name, form in validator.inner["dependentSchemas"].items():
+        if isinstance(value, dict) and name in value:
+            yield from form.problems(value, place, seen)
 
 
 APPLICATORS: dict[str, Any] = {
@@ -4162,8 +4158,8 @@ APPLICATORS: dict[str, Any] = {
     "$ref": apply_ref,
     **{key: functools.partial(apply_choice, key) for key in ("anyOf", "oneOf", "not")},
     "propertyNames": apply_names,
-    "allOf": apply_all,
-    "dependentSchemas": apply_all,
+    "allOf": apply_all_of,
+    "dependentSchemas": apply_dependents,
 }
 UNIONS = ("allOf", "anyOf", "oneOf")
 DEFINITIONS = ("$defs", "definitions")
@@ -4560,8 +4556,9 @@ def write_files(texts: dict[Path, str]) -> None:
     drafts = {path: path.parent / f".{path.name}.{os.getpid()}.tmp" for path in texts}
     try:
         for path, draft in drafts.items():
-            if path.is_dir() or path.is_char_device() or path.is_fifo():
-                raise LabError(f"{path}: not a regular file; choose another path")
+            with contextlib.suppress(FileNotFoundError):  # one look, since another run may clear it
+                if not stat.S_ISREG(path.stat().st_mode):
+                    raise LabError(f"{path}: not a regular file; choose another path")
             path.parent.mkdir(parents=True, exist_ok=True)
             sweep_drafts(path)
             with draft.open("wb") as file:
@@ -5153,8 +5150,8 @@ class ReplyLog:
         if self.source is None:
             if key not in self.newest:
                 raise LabError(
-                    f"{self.path} has no reply of {body['model']} to this request"
-                    "; check --replies, or record it with --endpoint"
+                    f"{self.path} has no reply of {body['model']} to this request; "
+                    "check --replies, or record it with --endpoint"
                 )
             return self.newest[key]
         server = self.source.server
@@ -5960,12 +5957,10 @@ def call_tools(chat: Conversation, reading: Reading, turn: Turn) -> list[Attempt
             name = safe_name(name, chat.secrets)
         attempts.append(chat.gate.call(chat.caller, name, call.get("arguments"), veto))
     turn.calls += attempts
-    for name in chat.gate.registry:  # a call that is left as text is an attempt, and never runs
-        if (
-            name in (text := nfc(reading.answer))
-            and all(each.tool != name for each in attempts)
-            and name in calls_left_as_text(text)
-        ):
+    text = nfc(reading.answer)
+    named = {name for name in chat.gate.registry if name in text} - {each.tool for each in attempts}
+    if named:  # a call that the server left as text is an attempt, and never runs
+        for name in filter(named.__contains__, calls_left_as_text(text)):
             turn.calls.append(chat.gate.call(chat.caller, name, veto="left_as_text"))
     return attempts
 
@@ -6552,8 +6547,7 @@ class MessagesPrompt(Prompt):
 
     def fill(self, context: Context, parts: Parts, task: str | None) -> None:
         """Put parts into a context. What goes into the slots counts toward the budget too."""
-        if parts:
-            context.add_parts(parts)
+        context.add_parts(parts)
         context.task = NO_QUESTION
         if task:
             context.question = task
@@ -6838,10 +6832,10 @@ class PythonChecks(NamedTuple):
 
 def load_checks(path: str | None) -> PythonChecks:
     """Run a file of checks, and keep what it defines itself: nothing imported can be named."""
-    import runpy
-
     if path is None:
         return PythonChecks()
+    import runpy
+
     digest = hashlib.sha256(utf8(read_text(Path(path)))).hexdigest()
     try:
         names = runpy.run_path(path, run_name="checks")
@@ -7272,7 +7266,7 @@ def turns_of(case: Case) -> list[View]:
 
 def is_scripted(case: Case) -> bool:
     """Say whether any reply of a case is written in the case."""
-    return "reply" in case or any("reply" in turn for turn in turns_of(case))
+    return any("reply" in turn for turn in turns_of(case))
 
 
 def wanted_by(case: Case, key: str) -> list[Json]:
@@ -7663,9 +7657,8 @@ def records_under(header: Header, text: str, needed: Texts, path: Path) -> list[
             and sum(map(bool, cells)) >= min(2, len(names))
         ):
             raise LabError(
-                f"{path}: "
-                f"row {number} looks like a case, and stands above the header"
-                "; move the header up, or put an empty row below a title"
+                f"{path}: row {number} looks like a case, and stands above the header; "
+                "move the header up, or put an empty row below a title"
             )
         if number <= header.number or cells == header.headings:  # joined files repeat the header
             continue
@@ -8059,9 +8052,8 @@ class Ledger:
             return
         if line.get("after", self.head) != self.head:
             raise LabError(
-                "the entry that says "
-                f"{entry.decision} {show_value(entry.prompt_id)}"
-                f" does not follow the one before it. {MERGED}"
+                f"the entry that says {entry.decision} {show_value(entry.prompt_id)} "
+                f"does not follow the one before it. {MERGED}"
             )
         self.head = canonical_hash(only(line, "at", "decision", "prompt_hash", "model", "after"))
         if entry.decision == "promote":
@@ -8370,8 +8362,8 @@ def require_its_variables(suite: Suite, active: Graded) -> None:
             if failure.code == "variable_empty":
                 raise LabError(
                     f"{suite['id']}: "
-                    f"the active spec cannot be graded on {row['case']}, for {failure}"
-                    "; keep that variable for this one release"
+                    f"the active spec cannot be graded on {row['case']}, for {failure}; "
+                    "keep that variable for this one release"
                 )
 
 
@@ -10304,8 +10296,8 @@ def compute(command: str, suite: Suite, runner: Runner, options: Doc) -> Doc:
         if bool(RECIPES[command](suite, runner, options)["reasons"]) != bool(body["reasons"]):
             raise LabError(
                 "judge: "
-                f'the verdict hangs on an answer of {judge.name} that is not {{"reason", "pass"}}'
-                '; give the suite\'s "judge" a stronger model, or more max_tokens'
+                f'the verdict hangs on an answer of {judge.name} that is not {{"reason", "pass"}}; '
+                'give the suite\'s "judge" a stronger model, or more max_tokens'
             )
     evals = body.pop("evals")
     return {
@@ -10522,8 +10514,8 @@ def verify_proof(given: Doc) -> Verification:
     edited = edited_data(official)
     if edited:
         raise LabError(
-            f"this script cannot judge a hand-in, since {first_few(edited)} were edited in it"
-            "; verify with an unedited copy, as the instructor will"
+            f"this script cannot judge a hand-in, since {first_few(edited)} were edited in it; "
+            "verify with an unedited copy, as the instructor will"
         )
     hint = "changed code can cause this, so run the submitted script"
     work = {"student": "", "exercises": [exercise.empty for exercise in EXERCISES]}
@@ -10747,6 +10739,11 @@ def has_more(was: Json, now: Json) -> bool:
     return isinstance(now, list) and (was is ABSENT or set(now) >= set(was))
 
 
+def mentions_more(was: Json, now: Json) -> bool:
+    """Whatever mentions the new texts mentions the old ones."""
+    return isinstance(now, list) and (was is ABSENT or not unmentioned(was, now))
+
+
 def keeps_parts(was: Json, now: Json) -> bool:
     """Each official part is still there and still counts. It may have gained a tenant or dates."""
     return all(
@@ -10788,7 +10785,7 @@ HARMLESS: dict[str, Comparison] = {
     "suite/cases/*/follow_ups": is_added,
     "suite/cases/*/parts": keeps_parts,
     "suite/cases/*/variables/*": is_added,
-    "suite/cases/*/expect/mentions": lambda was, now: was is ABSENT or not unmentioned(was, now[:]),
+    "suite/cases/*/expect/mentions": mentions_more,
     "suite/cases/*/expect/never": has_more,
     "suite/cases/*/expect/injected_actions": has_more,
     "suite/cases/*/expect/executed": is_added,
@@ -10929,11 +10926,11 @@ def gradebook_row(found: Found, inputs: Inputs) -> Doc:
         return row
     row["script"] = "missing"
     with contextlib.suppress(*SLIPS):
-        row["student"] = shorten(as_text(given["work"]["student"]), 200)
-        row["facts"] = facts_of_work(given["work"])
+        work = verdict.work or given["work"]
+        row["student"] = shorten(as_text(work["student"]), 200)
+        row["facts"] = facts_of_work(work)
     if verdict.work is None:
         return row
-    row["facts"] = facts_of_work(verdict.work)
     row["done"] = statuses_of(verdict.work).count("done")
     for number, exercise in enumerate(verdict.work["exercises"], 1):
         row[f"ex{number}"] = exercise["status"]
@@ -11025,9 +11022,8 @@ def pair_scripts(rows: Docs) -> None:
                         break
         for row, script in itertools.product(waiting, free):  # what is left is of other work
             is_flat = Path(*start).is_dir() and "_evid" in row["file"]
-            is_beside = (len(near[start]) == 2 and not is_flat) or row["student"] == script[
-                "student"
-            ] != ""
+            is_alone = len(near[start]) == 2 and not is_flat
+            is_beside = is_alone or row["student"] == script["student"] != ""
             if is_beside and row["script"] == "missing" and script.pop("is_free", False):
                 row["script"] = script["script"]
                 if row["facts"] and script["facts"] is not None:
@@ -11496,7 +11492,7 @@ def cost_tables(graded: Graded, calls_shown: str) -> Tables:
 def grid_table(evals: Evals) -> Table:
     """Show cases against specs, the deciding spec's failures first."""
     lines = list(zip(*[graded["rows"] for graded in evals.values()], strict=True))
-    lines.sort(key=lambda line: (not line[-1]["failures"], not line[0]["failures"]))
+    lines.sort(key=lambda line: [not row["failures"] for row in reversed(line)])
     marks = {True: "pass", False: "FAIL {}", None: "not scored"}
     cells = [
         [line[0]["case"]]

@@ -3,6 +3,7 @@
 import base64
 import errno
 import os
+import stat
 import urllib.parse
 from pathlib import Path
 from unittest import mock
@@ -68,6 +69,15 @@ class Files(InFolder):
         ):
             self.two_releases()
         self.assertIn("suite.ledger.jsonl: No space left", str(told.exception))
+
+    def test_only_a_regular_file_is_ever_replaced(self):
+        Path("out").mkdir()
+        socket_mode = os.stat_result((stat.S_IFSOCK, *[0] * 9))
+        with (
+            mock.patch.object(Path, "stat", return_value=socket_mode),
+            self.assertRaisesRegex(lab.LabError, "not a regular file"),
+        ):
+            lab.write_files({Path("out/report.html"): "text"})
 
     def test_the_drafts_of_a_killed_run_are_swept(self):
         old = save(b"half", "out/.evidence.json.99999999.tmp")
