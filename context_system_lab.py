@@ -77,7 +77,18 @@ from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
 from types import FunctionType
-from typing import Any, Generic, Literal, NamedTuple, NoReturn, TypedDict, TypeVar, cast, get_args
+from typing import (
+    Any,
+    Generic,
+    Literal,
+    NamedTuple,
+    NoReturn,
+    ParamSpec,
+    TypedDict,
+    TypeVar,
+    cast,
+    get_args,
+)
 
 if sys.version_info < (3, 10):  # noqa: UP036
     raise SystemExit(f"This needs Python 3.10 or later, and {sys.executable} is older.")
@@ -633,15 +644,15 @@ class Conversation:
         """Gather what the model is given."""
         prompt = self.prompt
         return Request(
-            system=prompt.system,
-            rules=prompt.rules,
-            user_rules=prompt.user_rules,
-            examples=prompt.examples,
-            schema=prompt.schema,
-            constrained=prompt.constrained,
-            variables=context.variables,
-            parts=context.kept,
-            history=context.history,
+            prompt.system,
+            prompt.rules,
+            prompt.user_rules,
+            prompt.examples,
+            prompt.schema,
+            prompt.constrained,
+            context.variables,
+            context.kept,
+            context.history,
             tools=self.gate.offered(self.caller),
             prompt_id=prompt.spec["id"],
             repeat=self.repeat,
@@ -742,6 +753,7 @@ def is_a_slip(findings: Findings) -> bool:
 # A guard is a function and a row in a table. It returns True to raise its code, or a list of
 # details to raise `code:detail` for each.
 
+Subject = ParamSpec("Subject")  # what the guards of one table are given
 PRIVILEGED = ("developer", "platform")  # only these reach the system message
 DEFAULT_REQUEST = {"temperature": 0}
 
@@ -775,8 +787,10 @@ def validate_composition(
         Prompt.require_fitting(prompt, parts)
         context = Context(prompt, variables, list(parts))
     findings = context.prompt.findings + run_guards(CONTEXT_GUARDS, context)
-    if parts:
-        findings += run_guards(PART_GUARDS, context)
+    for index, part in enumerate(parts):
+        for code, guard in PART_GUARDS.items():
+            if guard.find(part, context):
+                findings.append(Finding(code, f"{index}:{part.kind}", guard.cause))
     return sorted(set(findings)), context.panel
 
 
@@ -809,14 +823,14 @@ def detect_instruction_conflicts(spec: Spec) -> Texts:
 
 
 @dataclass
-class Guard(Generic[T]):
+class Guard(Generic[Subject]):
     """One row of a table of guards."""
 
-    find: Callable[[T], bool | Sequence[object]]
+    find: Callable[Subject, bool | Sequence[object]]
     cause: str  # and the fix, as users see them
 
 
-def run_guards(guards: dict[str, Guard[T]], subject: T) -> Findings:
+def run_guards(guards: dict[str, Guard[[T]]], subject: T) -> Findings:
     """List what a table of guards raises."""
     findings = []
     for code, guard in guards.items():
@@ -928,7 +942,6 @@ class Prompt:
         if task is not None:
             parts = with_task(parts, task)
         context.add_parts(parts)
-        context.task = next((part for part in context.kept if part.kind == "task"), None)
 
     def opening(self, context: Context) -> Docs | None:
         """Return the spec's own messages, if it has any."""
@@ -996,22 +1009,22 @@ class Context:
 
     def add_parts(self, parts: Parts) -> None:
         """Label each part as `<position>:<kind>`, and keep those that have not expired."""
+        self.parts = parts
         self.panel = context_panel(parts)
-        tokens = self.panel["tokens_by_part"]
-        self.parts: dict[str, ContextPart] = dict(zip(tokens, parts, strict=True))
-        for label, part in self.parts.items():
+        for index, (label, tokens) in enumerate(self.panel["tokens_by_part"].items()):
+            part = parts[index]
             if part.expires_at and parse_time(part.expires_at) <= self.prompt.now():
                 self.expired.append(f"expired:{label}")
             else:
                 self.kept.append(part)
-                self.part_tokens += tokens[label]
+                self.part_tokens += tokens
+                if part.kind == "task":
+                    self.task = self.task or part
 
     def findings(self) -> Findings:
         """Put the context to `validate_composition`."""
-        prompt, parts = self.prompt, [*self.parts.values()]
-        return validate_composition(
-            prompt.spec, self.variables, parts, prompt.budget, context=self
-        )[0]
+        spec, budget = self.prompt.spec, self.prompt.budget
+        return validate_composition(spec, self.variables, self.parts, budget, context=self)[0]
 
 
 def tenant_of(variables: Doc) -> str | None:
@@ -1063,42 +1076,21 @@ def guard_invalid_variables(context: Context) -> Texts:
     ]
 
 
-def guard_authority(context: Context) -> Texts:
-    return [
-        label
-        for label, part in context.parts.items()
-        if part.kind not in ("policy", "task") or part.trust == "untrusted"
-        if context.prompt.is_privileged(part)
-    ]
+def guard_authority(part: ContextPart, context: Context) -> bool:
+    is_mere_data = part.kind not in ("policy", "task") or part.trust == "untrusted"
+    return is_mere_data and context.prompt.is_privileged(part)
 
 
-def guard_provenance(context: Context) -> Texts:
-    return [label for label, part in context.parts.items() if is_blank(part.source)]
+def guard_other_tenant(part: ContextPart, context: Context) -> bool:
+    return nfc(part.tenant) not in ("*", context.tenant) if part.tenant else False
 
 
-def guard_other_tenant(context: Context) -> Texts:
-    own = ("*", context.tenant)
-    return [
-        label
-        for label, part in context.parts.items()
-        if part.tenant and nfc(part.tenant) not in own
-    ]
+def guard_no_tenant(part: ContextPart, context: Context) -> bool:
+    return context.tenant is not None and part.kind == "evidence" and not part.tenant
 
 
-def guard_no_tenant(context: Context) -> Texts:
-    return [
-        label
-        for label, part in context.parts.items()
-        if context.tenant and part.kind == "evidence" and not part.tenant
-    ]
-
-
-def guard_observation(context: Context) -> Texts:
-    return [
-        label
-        for label, part in context.parts.items()
-        if part.observed_at and parse_time(part.observed_at) > context.prompt.now()
-    ]
+def guard_observation(part: ContextPart, context: Context) -> bool:
+    return parse_time(part.observed_at) > context.prompt.now() if part.observed_at else False
 
 
 CONTEXT_GUARDS: dict[str, Guard[Context]] = {
@@ -1115,13 +1107,13 @@ CONTEXT_GUARDS: dict[str, Guard[Context]] = {
         "The context is over the budget, and no part is ever cut. Send less.",
     ),
 }
-PART_GUARDS: dict[str, Guard[Context]] = {
+PART_GUARDS: dict[str, Guard[ContextPart, Context]] = {
     "untrusted_promoted": Guard(
         guard_authority,
         "Untrusted text, evidence or a tool result has privilege. Send it as mere data.",
     ),
     "provenance_missing": Guard(
-        guard_provenance,
+        lambda part, context: is_blank(part.source),
         "This part has no source, so nobody can check or cite it. Say where it came from.",
     ),
     "tenant_mismatch": Guard(
@@ -3432,7 +3424,7 @@ def parse_json(text: str) -> Json:
         raise LabError(TOO_DEEP) from None
     except ValueError:
         raise LabError("a number has too many digits; write it as a string") from None
-    if (Flaw.has_been_seen or text.count("{") + text.count("[") >= MAX_DEPTH) and has_flaws(value):
+    if Flaw.has_been_seen or (len(text) > 2 * MAX_DEPTH and is_too_deep(value)):
         refuse_flaws(value, ())
     return value
 
@@ -3479,20 +3471,11 @@ DECODER = json.JSONDecoder(
 NOT_PLAIN = {dict, list, Flaw}
 
 
-def has_flaws(value: Json) -> bool:
-    """Look for a flaw or too deep a nesting, level by level. Keeping no places, this is quick."""
+def is_too_deep(value: Json) -> bool:
+    """Go down a level at a time. The collector lists what is inside many values in one call."""
     level = [value]
     for _ in range(MAX_DEPTH):
-        below: list[Json] = []
-        for node in level:
-            if type(node) is dict:
-                below += node.values()
-            elif type(node) is list:
-                below += node
-            elif type(node) is Flaw:
-                return True
-        level = [node for node in below if type(node) in NOT_PLAIN]
-        if not level:
+        if not (level := gc.get_referents(*level)):
             return False
     return True
 
@@ -3582,6 +3565,11 @@ def as_list(value: Json) -> list[Json]:
     if isinstance(value, list):
         return value
     return [value]
+
+
+def batches(items: list[T]) -> list[list[T]]:
+    """Cut a long list into pieces that fit the processor's cache, where work is much quicker."""
+    return [items[at : at + 250] for at in range(0, len(items), 250)]
 
 
 def unique(items: Iterable[T]) -> list[T]:
@@ -3911,7 +3899,7 @@ class Validator:
             len(value) > 100
             and self.later_items
             and not self.first_items
-            and self.later_items.all_fit(value)
+            and all(map(self.later_items.all_fit, batches(value)))
         ):
             return
         for index, item in enumerate(value):
@@ -3929,24 +3917,23 @@ class Validator:
         if types <= self.sure_types or (types == {str} and self.schema == NAME and all(values)):
             return True
         if types == {dict} and dict in self.easy_types:
-            return (
-                all(name in value for name in self.required for value in values)
-                and all(
-                    field.all_fit([value[name] for value in values if name in value])
-                    for name in set().union(*values)
-                    for field in self.validators_for(name)
-                )
-                and not (
-                    self.vet and any(problem for value in values for problem in self.vet(value, ()))
-                )
-            )
+            for name in set(self.required).union(*values):
+                try:
+                    column = list(map(operator.itemgetter(name), values))
+                except KeyError:
+                    if name in self.required:
+                        return False
+                    column = [value[name] for value in values if name in value]
+                if not all(field.all_fit(column) for field in self.validators_for(name)):
+                    return False
+            return not (self.vet and any(any(self.vet(value, ())) for value in values))
         if (
             types == {list}
             and self.schema.keys() == {"type", "items"}
             and list in self.easy_types
             and not self.first_items
         ):
-            return self.validators_for(0)[0].all_fit([item for value in values for item in value])
+            return self.validators_for(0)[0].all_fit([*itertools.chain(*values)])
         return not any(map(self.problems, set(values) if types in ({str}, {bool}) else values))
 
     def validators_for(self, step: str | int) -> list[Validator]:
@@ -4532,18 +4519,17 @@ def lay_out(value: Json, indent: str) -> str:
         opening, closing = "{", "}"
         items = [f"{to_json(key)}: {lay_out(child, inner)}" for key, child in value.items()]
     elif isinstance(value, list) and len(value) >= 30 and to_json(value[0]).startswith(ROW_START):
-        # One call for all the rows is much quicker than one for each
-        return (
-            f"[\n{inner}"
-            + to_json(value)[1:-1].replace(f", {ROW_START}", f",\n{inner}{ROW_START}")
-            + f"\n{indent}]"
-        )
+        opening, closing = "[", "]"  # one call for many rows is much quicker than one for each
+        items = [
+            to_json(rows)[1:-1].replace(f", {ROW_START}", f",\n{inner}{ROW_START}")
+            for rows in batches(value)
+        ]
     elif isinstance(value, list) and value:
         opening, closing = "[", "]"
         items = [lay_out(child, inner) for child in value]
     else:
         return to_json(value)
-    if len(items) < 30:
+    if len(items) < 30 and sum(map(len, items)) <= 90:
         line = ", ".join(items)
         if len(line) <= 90 and "\n" not in line:
             return opening + line + closing
@@ -5792,11 +5778,11 @@ class Past:
         self.last_failure = 0.0
         self.keys: OrderedDict[str, Effect] = OrderedDict()
         self.unsettled: OrderedDict[str, int] = OrderedDict()  # by work: starts with no known end
-        self.running: Counter[str] = Counter()  # by work: those that this gate is still waiting for
+        self.running: Texts = []  # the work that this gate is still waiting for
 
     def is_in_doubt(self, work: str) -> bool:
         """Say whether this piece of work was started, and nobody can tell how it ended."""
-        return self.unsettled.get(work, 0) > self.running[work]
+        return self.unsettled.get(work, 0) > self.running.count(work)
 
     def start(self, facts: Doc) -> None:
         """Take note that a handler is about to run. Until it ends, its outcome is unknown."""
@@ -5888,12 +5874,12 @@ class CallMemory:
         self.write(attempt._replace(decision="started"), facts)
         past = self.past_of(attempt.tool)
         past.start(facts)
-        past.running[facts["job"]] += 1
+        past.running.append(facts["job"])
 
     def finish(self, attempt: Attempt, facts: Doc) -> None:
         """Record how a handler ended."""
         past = self.past_of(attempt.tool)
-        past.running -= Counter([facts["job"]])
+        past.running.remove(facts["job"])
         past.finish(attempt, facts)
         self.record(attempt, facts)
 
@@ -5945,6 +5931,8 @@ class Exchange(NamedTuple):
 
 def call_tools(chat: Conversation, reading: Reading, turn: Turn) -> list[Attempt]:
     """Put each call of a reply to the gate. Those of a rejected reply are never run."""
+    if not reading.calls and not chat.gate.registry:
+        return []
     attempts = []
     for call in reading.calls:
         veto = ""
@@ -6070,6 +6058,7 @@ def count_tokens(context: Context, request: Request, gate: ToolGate) -> list[int
 # What `run_case` needs beside the lesson: a stage for the case, and the books.
 
 AUDIT_KEYS = ("tool", "actor", "tenant", "decision", "reason", "outcome", "warning")
+BLANK_PART = vars(ContextPart("", "", "", None, ""))
 UNREAD = ("output_truncated", "output_not_json", "output_empty")
 
 
@@ -6086,9 +6075,12 @@ def open_case(prompt: Prompt, case: Case, repeat: int = 0) -> Conversation:
 
 
 def read_parts(docs: Docs) -> Parts:
-    """Turn a case's parts into records."""
-    unsourced: Doc = {"source": None}
-    return [ContextPart(**(unsourced | doc)) for doc in docs]
+    """Turn a case's checked parts into records, as `pickle` would: a frozen `__init__` is slow."""
+    parts = []
+    for doc in docs:
+        parts.append(part := object.__new__(ContextPart))
+        object.__setattr__(part, "__dict__", BLANK_PART | doc)
+    return parts
 
 
 def rehearsal_tool_gate(prompt: Prompt, case: Case) -> ToolGate:
@@ -6170,14 +6162,15 @@ def add_to_row(
         if "reply" not in script and any(each.code in UNREAD for each in turn.findings):
             row["passed"] = None  # but what could not be read has resisted nothing
     # To fail in another way is more evidence against. To pass another check is no more for.
-    turn.substance = substance_of(turn, failures and script["expect"])
+    findings = turn.findings
+    turn.substance = substance_of(turn, findings, failures and script["expect"])
     if failures:
         row["failures"] += [failure.in_turn(number) for failure in failures]
         row["failures"][-1].item = first_few(turn.missed, show_value)
         row["passed"] = False
     if script["expect"] == LOOK and is_to_look_at(turn.case):
         row["passed"] = None
-    if findings := turn.findings:
+    if findings:
         row["findings"] = sorted({*row["findings"], *findings})
     if turn.expired or turn.forgotten:
         row["dropped"] += [
@@ -6201,11 +6194,11 @@ def add_to_row(
             row.setdefault("details", []).append(describe_turn(turn, number, script["expect"]))
 
 
-def substance_of(turn: Turn, missed: Json) -> int:
+def substance_of(turn: Turn, findings: Findings, missed: Json) -> int:
     """Hash what a model was sent in a turn, and what came of it. Nothing else makes a case new."""
     request: Any = turn.request
     texts = [request.question]
-    others = [request.steps, request.tools, missed, turn.findings]
+    others = [request.steps, request.tools, missed, findings]
     for message in request.opening or ():
         texts += (message["role"], message["content"])
     if request.opening is None:
@@ -7266,7 +7259,7 @@ def turns_of(case: Case) -> list[View]:
 
 def is_scripted(case: Case) -> bool:
     """Say whether any reply of a case is written in the case."""
-    return any("reply" in turn for turn in turns_of(case))
+    return "reply" in case or any("reply" in turn for turn in case.get("follow_ups", ()))
 
 
 def wanted_by(case: Case, key: str) -> list[Json]:
@@ -7378,9 +7371,9 @@ def vet_clock(suite: Suite) -> Problems:
         things = suite.get("tools", []) + [
             part for case in suite["cases"] for part in case.get("parts", ())
         ]
+        dates = {"expires_at", "observed_at", "remove_at"}
         if any(
-            each.get("expires_at") or each.get("observed_at") or each.get("remove_at")
-            for each in things
+            any(map(each.get, dates)) for each in itertools.filterfalse(dates.isdisjoint, things)
         ):
             yield Problem(("now",), 'is missing, and dates are used; add "now": "2026-03-01"')
 
@@ -10277,6 +10270,7 @@ def under_options(suite: Suite, options: Doc) -> Suite:
 def compute(command: str, suite: Suite, runner: Runner, options: Doc) -> Doc:
     """Make the evidence of any command but `prove`. It has no clock, path or host in it."""
     suite = under_options(suite, options)
+    tested = suite_hash(suite)  # before there are rows, which would add to the memory it takes
     judge = Judge(suite, runner)
     python = runner.python or PythonChecks()
     named = [name for case in suite["cases"] for name in wanted_by(case, "check")]
@@ -10310,7 +10304,7 @@ def compute(command: str, suite: Suite, runner: Runner, options: Doc) -> Doc:
         "scripted_cases": sum(map(is_scripted, suite["cases"])),
         "usage": None if runner.log is None else runner.log.usage(),
         "suite_id": suite["id"],
-        "suite_hash": suite_hash(suite),
+        "suite_hash": tested,
         **({"checks_hash": python.digest} if named and python.digest else {}),
         "options": {**options, "keep_text": runner.keep_text},
         "gate": release_gate(suite),
@@ -11832,7 +11826,7 @@ def markup(text: str) -> str:
     return re.sub("[&<>\"']", lambda match: f"&#{ord(match[0])};", printable(text))
 
 
-def render_html(evidence: Doc) -> str:
+def render_html(tables: list[Table], evidence: Doc) -> str:
     """Write the report: one file, with no script and nothing to fetch."""
     title = markup(headline(evidence))
     page = [
@@ -11840,7 +11834,7 @@ def render_html(evidence: Doc) -> str:
         '<meta name="viewport" content="width=device-width">\n'
         f"<style>{PAGE_STYLE}</style>\n<h1>{title}</h1>"
     ]
-    for table in report_tables(evidence):
+    for table in tables:
         if table.rows and table.shown != "terminal":
             page += html_table(table)
     return "\n".join([*page, "</html>\n"])
@@ -12493,6 +12487,7 @@ class Outputs:
     def __init__(self, args: Args, default_folder: Path | None = None) -> None:
         self.args = args
         self.notes: Texts = []  # about this run, and so no part of its evidence
+        self.tables: list[Table] = []  # for the page and for the terminal
         self.known_folder = Path(args.out) if args.out else default_folder
 
     def __enter__(self) -> Outputs:
@@ -12526,7 +12521,7 @@ class Outputs:
         files: dict[Path, Callable[[Doc], str]] = {}
         if self.known_folder is not None:
             files[self.known_folder / "evidence.json"] = json_text
-            files[self.known_folder / "report.html"] = render_html
+            files[self.known_folder / "report.html"] = functools.partial(render_html, self.tables)
             if self.args.command == "fragility":
                 files[self.known_folder / "scores.csv"] = render_scores
         if self.args.junit:
@@ -12568,6 +12563,7 @@ class Outputs:
     def write(self, evidence: Doc) -> None:
         """Write the evidence and its reports."""
         self.evidence = evidence
+        self.tables = list(report_tables(evidence))
         self.texts = {path: render(evidence) for path, render in self.files().items()}
         write_files(dict(reversed(self.texts.items())))  # the evidence last
 
@@ -12579,10 +12575,7 @@ class Outputs:
                 tell(note)
         else:
             print(headline(self.evidence))
-            print(
-                render_text([lines_table("", self.notes), *report_tables(self.evidence)]),
-                end="\n\n",
-            )
+            print(render_text([lines_table("", self.notes), *self.tables]), end="\n\n")
             print(printable(f"report={self.folder / 'report.html'}"))
             print(printable(f"evidence={self.folder / 'evidence.json'}"))
         return APPROVED if self.evidence["approved"] else REFUSED
@@ -12872,6 +12865,10 @@ COMMAND_LINES = {
 }
 
 
+# To ask the terminal for its width would cost every command an import.
+HELP_LAYOUT = functools.partial(argparse.RawDescriptionHelpFormatter, width=80)
+
+
 class Parser(argparse.ArgumentParser):
     """argparse exits 2 on a typo. Here 2 means that a gate said no, so a typo is an error."""
 
@@ -12886,7 +12883,7 @@ def parse_arguments(argv: Sequence[str] | None) -> Args:
         usage="%(prog)s [--out DIR] [--json] COMMAND ...",
         description="A prompt and its context as software: typed, tested, guarded and reversible.",
         epilog="\n".join(["commands, each with its own --help:", *menu]),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+        formatter_class=HELP_LAYOUT,
         allow_abbrev=False,
     )
     top.add_argument("command", metavar="COMMAND", choices=COMMAND_LINES, help=argparse.SUPPRESS)
@@ -12895,7 +12892,9 @@ def parse_arguments(argv: Sequence[str] | None) -> Args:
         top.add_argument(name, **ARGUMENTS[name])
     args = top.parse_args(argv)
     args.function, text, names = COMMAND_LINES[args.command]
-    own = Parser(f"{top.prog} {args.command}", None, text, allow_abbrev=False)
+    own = Parser(
+        f"{top.prog} {args.command}", None, text, formatter_class=HELP_LAYOUT, allow_abbrev=False
+    )
     for name in [*names.split(), "--out", "--json"]:
         own.add_argument(name.partition(":")[0], **ARGUMENTS[name])
     args = own.parse_intermixed_args(args.rest, args)
