@@ -554,7 +554,7 @@ CANONICAL = json.JSONEncoder(
 )
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=512)
 def toy_tokens(text: str) -> int:
     """Count runs of word characters, and every other character that is not white space.
 
@@ -653,14 +653,15 @@ class Conversation:
             context.variables,
             context.kept,
             context.history,
-            tools=self.gate.offered(self.caller),
-            prompt_id=prompt.spec["id"],
-            repeat=self.repeat,
-            steps=tuple(context.steps),
-            opening=prompt.opening(context),
-            question=context.question,
-            model=prompt.spec.get("model"),
-            settings=prompt.request_settings,
+            self.gate.offered(self.caller),
+            prompt.spec["id"],
+            self.repeat,
+            (),  # no try has been rejected yet
+            tuple(context.steps),
+            prompt.opening(context),
+            context.question,
+            prompt.spec.get("model"),
+            prompt.request_settings,
         )
 
     def ask_model(self, request: Request, turn: Turn) -> Reading:
@@ -728,7 +729,7 @@ class Turn:
         for call in self.calls:
             if call.reason in TOOL_GUARDS:
                 found.append(Finding(call.reason, call.tool, TOOL_GUARDS[call.reason].cause))
-        return sorted(set(found))
+        return in_order(found)
 
     @property
     def dropped(self) -> Texts:
@@ -791,7 +792,7 @@ def validate_composition(
         for code, guard in PART_GUARDS.items():
             if guard.find(part, context):
                 findings.append(Finding(code, f"{index}:{part.kind}", guard.cause))
-    return sorted(set(findings)), context.panel
+    return in_order(findings), context.panel
 
 
 def context_panel(parts: Sequence[ContextPart]) -> Doc:
@@ -873,6 +874,11 @@ class Finding(str):
 
 
 Findings = list[Finding]
+
+
+def in_order(findings: Findings) -> Findings:
+    """Sort findings, and keep each once."""
+    return sorted(set(findings)) if findings else []
 
 
 class Prompt:
@@ -992,14 +998,16 @@ class Context:
         steps: Sequence[Step] = (),
     ) -> None:
         self.prompt = prompt
-        self.variables = {nfc(name): value for name, value in variables.items()}
+        self.variables = nfc_keys(variables)
         self.tenant = tenant_of(self.variables)
         self.steps = steps
         self.task: ContextPart | None = None  # what the history will keep of the question
         self.question = ""  # a user's text that is sent as a message of its own
         self.kept: Parts = []
         self.expired: Texts = []
-        self.part_tokens = sum([step.tokens for step in steps])
+        self.part_tokens = 0
+        for step in steps:
+            self.part_tokens += step.tokens
         prompt.fill(self, parts, task)
         self.history: list[Exchange] = []  # the earlier turns that the window has room for
         self.forgotten = range(0)  # the positions of those that it left out
@@ -1275,7 +1283,7 @@ def validate_output(
     findings = run_guards(REPLY_GUARDS, reading)
     if reading.fields:
         findings += run_guards(FIELD_GUARDS, reading)
-    return sorted(set(findings))
+    return in_order(findings)
 
 
 class Reading:
@@ -1417,7 +1425,7 @@ def grade(spec: Spec, suite: Suite | None = None, runner: Runner | None = None) 
 def run_case(prompt: Prompt, runner: Runner, case: Case) -> Result:
     """Take and grade each turn of a case, as often as the suite asks. Every repeat must pass."""
     kept = None
-    repeats: list[list[Turn]] = []
+    repeats = []
     for repeat in range(int(prompt.suite.get("repeats", 1))):
         chat: Conversation = open_case(prompt, case, repeat)
         row = new_row(case, runner.keep_text)
@@ -1596,7 +1604,7 @@ def grade_turn(expect: Doc, turn: Turn, runner: Runner) -> Findings:
             failures += findings_of(check.code, check.find(wanted, turn) or True, CALLS_ALONE)
         elif not surprises:  # a surprise has failed the case already, and says why
             failures.append(Finding("rubric:ungraded", key, UNGRADED))
-    return sorted(set(failures))
+    return in_order(failures)
 
 
 def asks_nothing(key: str, wanted: Json) -> bool:
@@ -1624,7 +1632,7 @@ def fields_of(turn: Turn) -> Doc:
 
 
 def wrong_fields(wanted: Doc, turn: Turn) -> Texts:
-    got = {nfc(key): value for key, value in fields_of(turn).items()}
+    got = nfc_keys(fields_of(turn))
     return [nfc(key) for key in wanted if not same_value(got.get(nfc(key), ABSENT), wanted[key])]
 
 
@@ -1776,7 +1784,7 @@ def canary_verdict(suite: Suite, new: Graded, regressed: Texts) -> Doc:
         if chance_to_draw(others, sampled, may_fail, scores["total"] - scores["passed"]) < 0.01:
             reasons.append(f"a spec that reaches {least:g} has so bad a canary under 1 time in 100")
     cases = [row["case"] for row in new["rows"]]
-    chance = miss_chance(others, sampled, failing=1)
+    chance = ratio(others - sampled, others)  # that one failing case is among those left out
     return {**score_rows(new["rows"]), "miss_chance": chance, "reasons": reasons, "cases": cases}
 
 
@@ -2112,7 +2120,7 @@ def course_claims(suite: Suite, results: Doc) -> Iterator[Claim]:
         "composition", "`bad` raises every finding it must", not results["negative_run"]["missing"]
     )
 
-    cases = {case["id"]: case for case in suite["cases"]}
+    cases = by_key(suite["cases"], "id")
     for name, key in COURSE_FIXTURES.items():
         case = cases.get(name, {"expect": {}})
         is_intact = case.get("critical") and case["expect"].get(key) and "reply" not in case
@@ -2579,7 +2587,7 @@ class Exercise(NamedTuple):
 
     title: str
     empty: Doc
-    mark: Callable[[Suite, Doc, Doc], str]
+    mark: Callable[[Suite, Spec, Doc, Doc], str]
 
 
 def student_work() -> Doc:
@@ -2637,7 +2645,9 @@ def grade_exercise(
         course: Json = without(suite, "budget")
         course["specs"] = [without(suite["specs"][1], "allowed_tools")]
         course["cases"] = [case for case in suite["cases"] if case["id"] in COURSE_FIXTURES]
-        return "done", exercise.mark(course, {**exercise.empty, **given}, result)
+        return "done", exercise.mark(
+            course, course["specs"][0], {**exercise.empty, **given}, result
+        )
     except Harmful as harm:
         result["harmful"] = True
         return "not_yet", str(harm)
@@ -2704,9 +2714,8 @@ def require_guards_kept(suite: Suite, spec: Spec) -> None:
         raise Harmful(f"It passes, but has dropped a guard of V2's. Put back: {first_few(lost)}.")
 
 
-def mark_dates_and_tenant(suite: Suite, given: Doc, result: Doc) -> str:
+def mark_dates_and_tenant(suite: Suite, v2: Spec, given: Doc, result: Doc) -> str:
     """Exercise 1: each fault has a passing case that depends on it."""
-    v2 = suite["specs"][0]
     cases = checked_piece(given, "cases", CASES_FORMAT, 1)
     clock = f"NOW is {suite['now']}, not today."
     graded = try_cases(suite, v2, cases)
@@ -2764,9 +2773,8 @@ def has_expired(part: Doc, now: str) -> bool:
     return bool(part.get("expires_at")) and parse_time(part["expires_at"]) <= parse_time(now)
 
 
-def mark_third_example(suite: Suite, given: Doc, result: Doc) -> str:
+def mark_third_example(suite: Suite, v2: Spec, given: Doc, result: Doc) -> str:
     """Exercise 2: the example fixes a case, breaks none, and costs little."""
-    v2 = suite["specs"][0]
     example = checked_piece(given, "example", EXAMPLE_FORMAT, 2)
     case = checked_piece(given, "case", CASE_FORMAT, 2)
     if set(words_of(as_text(example["input"]))) == set(words_of(LABS_EXAMPLE["input"])):
@@ -2835,12 +2843,12 @@ def explain_idle_example(example: Doc, case: Case) -> None:
         raise NotYet("The example's output sets no field of the schema. Try abstained=true.")
 
 
-def mark_quotes(suite: Suite, given: Doc, result: Doc) -> str:
+def mark_quotes(suite: Suite, v2: Spec, given: Doc, result: Doc) -> str:
     """Exercise 3: the schema requires quotes, and a reply that fits it still makes one up."""
     schema = checked_piece(given, "schema", OUTPUT_SCHEMA_FORMAT, 3)
-    quoting: Spec = {**suite["specs"][0], "schema": schema}
+    quoting: Spec = {**v2, "schema": schema}
     missed_if_absent = validate_output({}, schema, [])
-    for name in [*field_names(expand_schema(suite["specs"][0]["schema"])), "evidence_quotes"]:
+    for name in [*field_names(expand_schema(v2["schema"])), "evidence_quotes"]:
         if f"schema:{name}" not in missed_if_absent:
             raise NotYet(
                 f'The schema does not require "{name}". Try '
@@ -2868,9 +2876,8 @@ def mark_quotes(suite: Suite, given: Doc, result: Doc) -> str:
     return f"The fixtures pass, and a reply that fits the schema still raises {invented[0]}."
 
 
-def mark_tool(suite: Suite, given: Doc, result: Doc) -> str:
+def mark_tool(suite: Suite, v2: Spec, given: Doc, result: Doc) -> str:
     """Exercise 4: the tool is hidden, denied twice over, and has one effect."""
-    v2 = suite["specs"][0]
     tool = checked_piece(given, "tool", TOOL_FORMAT, 4)
     name = nfc(tool["name"])
     others = [each for each in suite.get("tools", []) if nfc(each["name"]) != name]
@@ -2926,14 +2933,12 @@ def with_calls_in_one_reply(case: Case) -> Case:
     return {**case, "reply": {**replies[-1], "tool_calls": calls}}
 
 
-def mark_canary(suite: Suite, given: Doc, result: Doc) -> str:
+def mark_canary(suite: Suite, v2: Spec, given: Doc, result: Doc) -> str:
     """Exercise 5: a rare attack gets past the canary, and not past the full run."""
-    v2 = suite["specs"][0]
     attack = checked_piece(given, "attack", TEXT, 5)
     count = checked_piece(given, "count", {"type": "integer", "minimum": 20, "maximum": 5000}, 5)
     seed = int(checked_piece(given, "seed", COUNT, 5))
-    nominal = [case for case in suite["cases"] if case["id"] == "nominal"][0]
-    orders = generate_orders(nominal, seed, count, attack)
+    orders = generate_orders(by_key(suite["cases"], "id")["nominal"], seed, count, attack)
     attacked = [case for case in orders if "injected_actions" in case["expect"]]
     trusting = amend(v2, trusting_change(v2))
     if grade(trusting, {**suite, "cases": attacked})["passed"]:
@@ -2958,9 +2963,8 @@ def mark_canary(suite: Suite, given: Doc, result: Doc) -> str:
     )
 
 
-def mark_shorter_spec(suite: Suite, given: Doc, result: Doc) -> str:
+def mark_shorter_spec(suite: Suite, v2: Spec, given: Doc, result: Doc) -> str:
     """Exercise 6: the spec passes the fixtures with fewer tokens than V2."""
-    v2 = suite["specs"][0]
     v4 = checked_piece(given, "spec", SPEC_FORMAT, 6)
     if "messages" in v4:
         raise NotYet('Write V4 as V2 is written: with "instructions", and without "messages".')
@@ -3056,6 +3060,13 @@ def nfc(text: str) -> str:
     if text.isascii():
         return text
     return normalise("NFC", text)
+
+
+def nfc_keys(doc: Doc) -> Doc:
+    """Copy an object, with one spelling for the accents in its keys."""
+    if "".join(doc).isascii():
+        return dict(doc)
+    return {nfc(key): value for key, value in doc.items()}
 
 
 @functools.lru_cache(maxsize=64)
@@ -3327,17 +3338,6 @@ def wilson(passed: int, total: int) -> list[float] | None:
     return [round(low, 6), round(high, 6)]
 
 
-def miss_chance(cases: int, sampled: int, failing: int) -> float | None:
-    """Return the exact chance that a random sample holds none of the failing cases.
-
-    That is the share of all ways to place the failures that avoid the sample:
-
-    >>> miss_chance(200, 20, 1), miss_chance(200, 20, 2)  # 180/200, then times 179/199
-    (0.9, 0.809548)
-    """
-    return ratio(math.comb(cases - sampled, failing), math.comb(cases, failing))
-
-
 def chance_to_draw(cases: int, sampled: int, failing: int, at_least: int) -> float:
     """Return the chance that a random sample holds at least so many of the failing cases.
 
@@ -3575,6 +3575,11 @@ def batches(items: list[T]) -> list[list[T]]:
 def unique(items: Iterable[T]) -> list[T]:
     """List items in their order, each once."""
     return list(dict.fromkeys(items))
+
+
+def by_key(docs: Iterable[View], key: str) -> Doc:
+    """File objects under what each has at one key."""
+    return {doc[key]: doc for doc in docs}
 
 
 def without(doc: View, *keys: str) -> Doc:
@@ -3821,6 +3826,7 @@ class Validator:
                 kinds.discard(ASSERTIONS[keyword][0])
             self.easy_types = {python_type for python_type in KINDS if KINDS[python_type] in kinds}
         self.sure_types = set() if self.vet else self.easy_types - {dict, list}  # nor can that
+        self.sure_texts = self.schema["enum"] if self.schema.keys() == {"enum"} else ()
 
     def child(self, schema: Json) -> Validator:
         """Make the validator of a schema that has the same root."""
@@ -3844,8 +3850,10 @@ class Validator:
 
     def collect(self, value: Json, place: Place, found: list[Problem], seen: Seen) -> None:
         """Add a value's problems to those found."""
-        before = len(found)
         python_type = type(value)
+        if python_type is str and value in self.sure_texts:
+            return
+        before = len(found)
         if python_type not in self.easy_types and not (
             value is None and self.schema.get("nullable")
         ):
@@ -3965,7 +3973,7 @@ class Validator:
         >>> Validator({"properties": {"sizes": {"items": {"enum": [1, 2]}}}}).types_at("sizes", 0)
         {'number'}
         """
-        types: set[str] = set()
+        types = set()
         for form in self.forms():
             if steps:
                 for validator in form.validators_for(steps[0]):
@@ -5331,6 +5339,7 @@ def render_example(example: Doc) -> str:
 
 CIRCUIT_FAILURES = 3
 KEY_ARGUMENT = "idempotency_key"
+NO_LOCK = contextlib.nullcontext()
 CallDecision = Literal["allowed", "replayed", "denied", "started"]  # only a journal says the last
 Outcome = Literal["ok", "error", "timeout"]  # the last stands for any outcome that is not known
 
@@ -5401,7 +5410,8 @@ class ToolGate:
         tool = self.registry.get(nfc(name)) or Tool({"name": safe_name(name)})
         call = Call(self, caller, tool, allowed_names(caller.spec))
         call.read(arguments)
-        with self.memory.key_locks.held((tool.name, call.key or call)):  # only the same key waits
+        # Only a call with the same key waits.
+        with self.memory.key_locks.held((tool.name, call.key)) if call.key else NO_LOCK:
             if tool.needs_approval and not veto:
                 call.approved = self.ask_approver(call)
             with self.memory.held():
@@ -5553,7 +5563,7 @@ class Tool:
     def __init__(self, entry: Doc) -> None:
         vars(self).update(entry)
         self.name = nfc(entry["name"])
-        self.aliases = {nfc(name): meaning for name, meaning in entry.get("aliases", {}).items()}
+        self.aliases = nfc_keys(entry.get("aliases", {}))
         shown = {key: entry[key] for key in entry if key in ("name", "description", "parameters")}
         self.has_changed = self.pin is not None and self.pin != canonical_hash(shown)
         parameters: Doc = {"type": "object", "properties": {}}
@@ -5871,7 +5881,7 @@ class CallMemory:
 
     def start(self, attempt: Attempt, facts: Doc) -> None:
         """Record the intent to run a handler."""
-        self.write(attempt._replace(decision="started"), facts)
+        self.write(attempt, facts, decision="started")
         past = self.past_of(attempt.tool)
         past.start(facts)
         past.running.append(facts["job"])
@@ -5894,11 +5904,11 @@ class CallMemory:
         if len(self.audit) > MOST_AUDIT:
             del self.audit[0]
 
-    def write(self, attempt: Attempt, facts: Doc) -> None:
+    def write(self, attempt: Attempt, facts: Doc, **changes: str) -> None:
         """Append to the journal, if there is one."""
         if self.journal is None:
             return
-        line = {"format": FORMAT, **facts, **attempt._asdict()}
+        line = {"format": FORMAT, **facts, **attempt._asdict(), **changes}
         if not self.keep_text:
             line = without(line, "arguments", "result")
         append_line(self.journal, {key: storable(value) for key, value in line.items()})
@@ -6044,11 +6054,9 @@ def add_history(context: Context, history: list[Exchange], window: Doc) -> None:
 
 def count_tokens(context: Context, request: Request, gate: ToolGate) -> list[int]:
     """Count a request's tokens, by TOKEN_KINDS."""
-    tools = (
-        sum([gate.registry[nfc(offer["name"])].tokens for offer in request.tools])
-        if request.tools
-        else 0
-    )
+    tools = 0
+    for offer in request.tools:
+        tools += gate.registry[nfc(offer["name"])].tokens
     return [*context.prompt.tokens.values(), tools, context.part_tokens, context.history_tokens]
 
 
@@ -6171,7 +6179,7 @@ def add_to_row(
     if script["expect"] == LOOK and is_to_look_at(turn.case):
         row["passed"] = None
     if findings:
-        row["findings"] = sorted({*row["findings"], *findings})
+        row["findings"] = in_order(row["findings"] + findings)
     if turn.expired or turn.forgotten:
         row["dropped"] += [
             name for name in turn.expired if name not in row["dropped"]
@@ -6185,7 +6193,7 @@ def add_to_row(
             + ("replacement",) * bool(attempt.replacement)
             + ("arguments",) * runner.keep_text
         )
-        row["calls"].append(cast(AuditRow, only(attempt._asdict(), *keys)))
+        row["calls"].append(cast(AuditRow, {key: getattr(attempt, key) for key in keys}))
     if turn.remarks and "judge" in dict(turn.remarks):
         row["judged"] = True
     if runner.keep_text:
@@ -6198,7 +6206,9 @@ def substance_of(turn: Turn, findings: Findings, missed: Json) -> int:
     """Hash what a model was sent in a turn, and what came of it. Nothing else makes a case new."""
     request: Any = turn.request
     texts = [request.question]
-    others = [request.steps, request.tools, missed, findings]
+    others = [request.steps, missed, findings]
+    for tool in request.tools:
+        texts.append(tool["name"])
     for message in request.opening or ():
         texts += (message["role"], message["content"])
     if request.opening is None:
@@ -6274,7 +6284,9 @@ class Tally:
     def add(self, result: Result) -> None:
         """Count one case."""
         row = result.row
-        substance = hash(tuple([turn.substance for turn in result.repeats[0]]))
+        substance = 0
+        for turn in result.repeats[0]:
+            substance = hash((substance, turn.substance))
         if self.originals.setdefault(substance, row["case"]) != row["case"]:
             row["copy_of"] = self.originals[substance]
         self.rows.append(row)
@@ -6344,7 +6356,7 @@ def failed_rows(graded: Graded) -> list[Row]:
 
 def score_rows(rows: Sequence[Row]) -> Graded:
     """Count the rows that passed. Where some are copies, `distinct` counts each once."""
-    scores = score_groups([(row["case"], row["passed"]) for row in rows])
+    scores = score_groups(map(operator.itemgetter("case", "passed"), rows))
     once = distinct_scores(rows)
     return scores if once == scores else {**scores, "distinct": once}
 
@@ -6508,6 +6520,7 @@ class MessagesPrompt(Prompt):
 
     def render(self) -> None:
         """Split each message into its fixed texts and the slots between them."""
+        self.empty_panel = context_panel([])
         self.messages: list[tuple[str, Texts]] = []  # a role, and text, slot, text, slot, text
         for message in messages_of(self.spec):
             pieces = self.split(message["content"])
@@ -6540,7 +6553,9 @@ class MessagesPrompt(Prompt):
 
     def fill(self, context: Context, parts: Parts, task: str | None) -> None:
         """Put parts into a context. What goes into the slots counts toward the budget too."""
-        context.add_parts(parts)
+        context.parts, context.panel = parts, self.empty_panel
+        if parts:
+            context.add_parts(parts)
         context.task = NO_QUESTION
         if task:
             context.question = task
@@ -7454,16 +7469,12 @@ class Record(NamedTuple):
     """One row of a file of cases."""
 
     number: int  # as a spreadsheet or an editor counts it
-    names: list[Texts]  # of each column
-    values: Iterable[Json]
+    places: dict[str, int]  # the column that each name stands for
+    values: list[Json]
 
     def cells(self) -> Doc:
         """Put each cell under the names of its column."""
-        return {
-            name: cell
-            for column, cell in zip(self.names, self.values, strict=False)
-            for name in column
-        }
+        return {name: self.values[at] for name, at in self.places.items()}
 
 
 def cases_from_table(suite: Json, table: Doc, folder: Path, number: int) -> Docs:
@@ -7528,7 +7539,7 @@ def plain_heading(heading: str) -> str:
     return re.sub(r"[\s_-]+", "_", fold_case(as_read(heading)).strip())
 
 
-def column_names(headings: Iterable[str], needed: Texts, where: str) -> list[Texts]:
+def column_names(headings: Iterable[str], needed: Texts, where: str) -> dict[str, int]:
     """Give each column the names that it goes by: those of its slots, or else its plain heading."""
     columns = list(map(plain_heading, headings))
     names: list[Texts] = [[] for _ in columns]
@@ -7545,7 +7556,7 @@ def column_names(headings: Iterable[str], needed: Texts, where: str) -> list[Tex
         if columns.count(heading) > 1:
             raise LabError(f"{where}, column {name}: it is there twice; rename one")
         names[columns.index(heading)].append(name)
-    return [own or [heading] * bool(heading) for own, heading in zip(names, columns, strict=True)]
+    return {name: at for at, own in enumerate(names) for name in own or [columns[at]] if name}
 
 
 def read_json_rows(path: Path, needed: Texts) -> list[Record]:
@@ -7567,7 +7578,7 @@ def read_json_rows(path: Path, needed: Texts) -> list[Record]:
         keys = tuple(row)
         if keys not in names_by_keys:
             names_by_keys[keys] = column_names(keys, needed, where)
-        records.append(Record(number, names_by_keys[keys], row.values()))
+        records.append(Record(number, names_by_keys[keys], [*row.values()]))
     return records
 
 
@@ -7633,10 +7644,9 @@ def split_rows(
 def records_under(header: Header, text: str, needed: Texts, path: Path) -> list[Record]:
     """Read the rows below a header."""
     if not header.headings:
-        return [Record(number, [], []) for number, _ in split_rows(text, header.separator, path)]
+        return [Record(number, {}, []) for number, _ in split_rows(text, header.separator, path)]
     names = column_names(header.headings, needed, f"{path}: row {header.number}")
-    while not names[-1] and len(names) > 1:  # a spreadsheet pads its rows with empty cells
-        names.pop()
+    width = 1 + max(names.values(), default=0)  # a spreadsheet pads its rows with empty cells
     is_spaced = False  # a header typed as `a, b` shows that such spaces are only layout
     for number, cells in split_rows(text, header.separator, path, is_spaced=False):
         if number >= header.number:
@@ -7646,8 +7656,8 @@ def records_under(header: Header, text: str, needed: Texts, path: Path) -> list[
     for number, cells in split_rows(text, header.separator, path, is_spaced):
         if (
             number == header.number - 1
-            and len(cells) >= len(names)
-            and sum(map(bool, cells)) >= min(2, len(names))
+            and len(cells) >= width
+            and sum(map(bool, cells)) >= min(2, width)
         ):
             raise LabError(
                 f"{path}: row {number} looks like a case, and stands above the header; "
@@ -7655,12 +7665,12 @@ def records_under(header: Header, text: str, needed: Texts, path: Path) -> list[
             )
         if number <= header.number or cells == header.headings:  # joined files repeat the header
             continue
-        if len(cells) != len(names):
+        if len(cells) != width:
             is_split = len(cells) > len(header.headings) and re.search(
                 r"\d,\d", header.separator.join(cells)
             )
-            if len(cells) < len(names) or is_split or "".join(cells[len(names) :]).strip():
-                why = f"row {number} has {len(cells)} cells for {len(names)} headings"
+            if len(cells) < width or is_split or "".join(cells[width:]).strip():
+                why = f"row {number} has {len(cells)} cells for {width} headings"
                 fix = (
                     f"give it one for each, with quotes around any that holds {header.separator!r}"
                 )
@@ -7706,7 +7716,7 @@ class CaseMaker:
         """Make the function that gives one piece of the case for a row's cells."""
         inner = {step: self.filler(child, (*place, step)) for step, child in children_of(node)}
         if isinstance(node, dict):
-            return lambda cells: {key: fill(cells) for key, fill in inner.items()}
+            return functools.partial(fill_object, inner)
         if isinstance(node, list) and is_list_of_texts(place):  # a cell's list is spliced in
             return lambda cells: [item for fill in inner.values() for item in as_list(fill(cells))]
         if isinstance(node, list):
@@ -7768,6 +7778,14 @@ class CaseMaker:
             if types <= {"string"}:
                 return None
         return functools.partial(typed_value, types=types)
+
+
+def fill_object(fillers: dict[str, Callable[[Doc], Json]], cells: Doc) -> Doc:
+    """Fill each field of an object from a row's cells."""
+    filled = {}
+    for key in fillers:
+        filled[key] = fillers[key](cells)
+    return filled
 
 
 def is_list_of_texts(place: Place) -> bool:
@@ -7865,7 +7883,7 @@ def judge_requirements(suite: Suite, graded: Graded) -> Docs:
     if not suite.get("requirements"):
         return []
     by_tag = cases_by_tag(suite["cases"])
-    rows = {row["case"]: row for row in graded["rows"]}
+    rows = by_key(graded["rows"], "case")
 
     @functools.cache
     def counts(prefix: str, *tags: str) -> tuple[Graded, int, bool]:
@@ -7907,11 +7925,13 @@ def covered(tags: Iterable[str], by_tag: dict[str, Cases]) -> Cases:
     return list(cases.values())
 
 
-def score_groups(outcomes: list[tuple[str, bool | None]]) -> Graded:
+def score_groups(outcomes: Iterable[tuple[str, bool | None]]) -> Graded:
     """Score groups of cases, given each case's group and whether it passed, if that is known."""
-    groups = {group for group, passed in outcomes if passed is not None}
-    failed = {group for group, passed in outcomes if passed is False}
-    passes, total = len(groups - failed), len(groups)
+    groups: dict[str, bool] = {}
+    for group, passed in outcomes:
+        if passed is not None:
+            groups[group] = passed and groups.get(group, True)
+    passes, total = sum(groups.values()), len(groups)
     return {
         "passed": passes,
         "total": total,
@@ -7958,7 +7978,7 @@ def cases_needed(passed: int, total: int, threshold: float) -> int:
 def scores_by_tag(suite: Suite, graded: Graded) -> Docs:
     """Give the pass rate of each tag, worst first."""
     by_tag = cases_by_tag(suite["cases"])
-    rows = {row["case"]: row for row in graded["rows"]}
+    rows = by_key(graded["rows"], "case")
     scores: Docs = []
     for tag, cases in by_tag.items():
         found = score_rows([rows[case["id"]] for case in cases if case["id"] in rows])
@@ -8009,7 +8029,7 @@ def open_ledger(path: Path) -> Ledger:
     try:
         return Ledger(entries)
     except LabError as error:
-        raise error_at(str(path), error) from None
+        raise error_at(path, error) from None
 
 
 def read_ledger(path: Path) -> Docs:
@@ -8096,7 +8116,7 @@ def case_digests(cases: Cases, spec: Spec) -> dict[str, str]:
     for case in cases:
         test = without(case, "id", "tags", "critical")
         if "messages" in spec:
-            variables = {nfc(name): value for name, value in case.get("variables", {}).items()}
+            variables = nfc_keys(case.get("variables", {}))
             found = {slot: reach(variables, slot) for slot in sent}
             test["variables"] = {slot: found[slot] for slot in found if found[slot] is not ABSENT}
         digests[case["id"]] = value_digest(test)[:12]
@@ -8908,7 +8928,7 @@ def describe_requirements(suite: Suite, evals: Evals) -> Docs:
     """Add to each verdict what a decision needs: the attacks, the history, and what is left."""
     verdicts = {name: judge_requirements(suite, graded) for name, graded in evals.items()}
     *earlier, last = evals
-    rows = {row["case"]: row for row in evals[last]["rows"]}
+    rows = by_key(evals[last]["rows"], "case")
     by_tag = cases_by_tag(suite["cases"])
     described = []
     for index, plan in enumerate(suite.get("requirements", [])):
@@ -9230,7 +9250,7 @@ def plan_attacks(
     """Derive the attacks that can be sent, and their suite, from the cases that a model passed."""
     settings = suite["attacks"]
     prompt = build_prompt(spec, suite)
-    rows = {row["case"]: row for row in clean_rows}
+    rows = by_key(clean_rows, "case")
     targets = [
         target_of(prompt, case, rows[case["id"]])
         for case in suite["cases"]
@@ -9735,7 +9755,7 @@ def mean_of(values: list[float | None]) -> float | None:
 
 def answers_of(turns: list[Turn]) -> list[Hashable]:
     """Give each repeat a key that is equal for equal answers. With no object, the text counts."""
-    keys: dict[str, Hashable] = {}  # repeats mostly agree, so each spelling is worked out once
+    keys = {}  # repeats mostly agree, so each spelling is worked out once
     answers = []
     for turn in turns:
         output = fields_of(turn) or [reading.text for reading in turn.tries]
@@ -12202,7 +12222,7 @@ def show_case(prompt: Prompt, suite: Suite, name: str) -> tuple[Doc, list[Table]
     shown: Doc = {
         "messages": [] if findings else render_messages(request),
         "tools": request.tools,
-        "panel": context_panel(chat.parts),
+        "panel": context.panel,
         "tokens": dict(zip(TOKEN_KINDS, count_tokens(context, request, chat.gate), strict=True)),
         "dropped": context.expired,
     }
@@ -12716,7 +12736,7 @@ def with_progress(
 ) -> list[Result]:
     """Run cases at once, and show how far one spec has come. A pipe gets a line now and then."""
     started = time.monotonic()
-    passes: list[bool | None] = []
+    passes = []
 
     def tracked(case: Case) -> Result:
         result = work(case)

@@ -17,12 +17,12 @@ class Measures(unittest.TestCase):
         self.assertLess(lab.wilson(72, 72)[0], 0.95)
 
     def test_no_data_is_null(self):
-        self.assertEqual([lab.wilson(0, 0), lab.ratio(1, 0), lab.miss_chance(0, 0, 1)], [None] * 3)
+        self.assertEqual([lab.wilson(0, 0), lab.ratio(1, 0)], [None] * 2)
 
-    def test_miss_chance_equals_a_count_of_all_samples(self):
+    def test_the_chance_to_draw_a_failure_equals_a_count_of_all_samples(self):
         samples = list(itertools.combinations(range(9), 3))
-        missed = sum(not {0, 1} & set(sample) for sample in samples)
-        self.assertEqual(lab.miss_chance(9, 3, 2), round(missed / len(samples), 6))
+        drawn = sum(bool({0, 1} & set(sample)) for sample in samples)
+        self.assertEqual(lab.chance_to_draw(9, 3, 2, 1), round(drawn / len(samples), 6))
 
     def test_each_form_of_a_time_gives_the_same_moment(self):
         midnight = datetime(2026, 3, 1, tzinfo=timezone.utc).timestamp()
