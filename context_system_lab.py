@@ -636,6 +636,7 @@ class Conversation:
             reading = self.ask_model(turn.request, turn)
             attempts = call_tools(self, reading, turn)
             if reading.findings or not reading.awaits_results:
+                turn.last_output, turn.rejected = reading.output, bool(reading.findings)
                 remember(self, context, turn)
                 return turn
             turn.steps.append(make_step(self, reading, attempts, turn))
@@ -692,6 +693,8 @@ class Turn:
         self.stopped_by: Findings = []  # what composition found
         self.tries: list[Reading] = []  # every reply of the model, in order
         self.retried = False
+        self.last_output: Json = None  # what ended the turn, accepted or not; for grading only
+        self.rejected = False  # the reply guards turned that down
         self.calls: list[Attempt] = []
         self.steps: list[Step] = []
         self.substance = 0  # equal for turns that a model cannot tell apart
@@ -701,16 +704,6 @@ class Turn:
 
     def __repr__(self) -> str:
         return f"Turn(output={self.output!r}, findings={self.findings}, calls={self.calls})"
-
-    @property
-    def rejected(self) -> bool:
-        """The reply guards turned the last reply down."""
-        return bool(self.tries and self.tries[-1].findings)
-
-    @property
-    def last_output(self) -> Json:
-        """The output that ended the turn, accepted or not. It is for grading only."""
-        return None if self.stopped_by else self.tries[-1].output
 
     @property
     def output(self) -> Json:
@@ -999,7 +992,6 @@ class Context:
     ) -> None:
         self.prompt = prompt
         self.variables = nfc_keys(variables)
-        self.tenant = tenant_of(self.variables)
         self.steps = steps
         self.task: ContextPart | None = None  # what the history will keep of the question
         self.question = ""  # a user's text that is sent as a message of its own
@@ -1018,6 +1010,7 @@ class Context:
     def add_parts(self, parts: Parts) -> None:
         """Label each part as `<position>:<kind>`, and keep those that have not expired."""
         self.parts = parts
+        self.tenant = tenant_of(self.variables)  # whose they must be
         self.panel = context_panel(parts)
         for index, (label, tokens) in enumerate(self.panel["tokens_by_part"].items()):
             part = parts[index]
@@ -6294,8 +6287,8 @@ class Tally:
             self.sizes += turn.tokens
             if turn.tries:
                 self.sent += 1
-                self.rejected += (rejected := turn.rejected)
-                self.first_try_failed += rejected or turn.retried
+                self.rejected += turn.rejected
+                self.first_try_failed += turn.rejected or turn.retried
 
     def graded(self) -> Graded:
         """Give the totals."""
@@ -12534,6 +12527,7 @@ class Outputs:
         if not self.args.out:
             self.known_folder = OUTPUT / suite["id"]
         self.discard()
+        self.kept = self, suite  # in a cycle, so that no time goes to freeing it before the exit
         return suite
 
     def files(self) -> dict[Path, Callable[[Doc], str]]:
@@ -12992,8 +12986,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     return COULD_NOT
 
 
-if __name__ == "__main__":
+def run_and_exit() -> NoReturn:
+    """Be the program, as a script or as the installed command."""
     gc.set_threshold(500_000)  # as `main` does, which would otherwise end with a long collection
     exit_code = main()
     gc.freeze()  # Python would search all objects for garbage once more, only to exit
     sys.exit(exit_code)
+
+
+if __name__ == "__main__":
+    run_and_exit()
