@@ -4505,9 +4505,8 @@ def stays_within(folder: Path, name: str) -> bool:
 def json_text(value: Json) -> str:
     """Write a JSON file's text, with nothing in it that a terminal would act on."""
     text = lay_out(value, "") + "\n"
-    if text.isascii() and "\x7f" not in text:
-        return text
-    return escape(f"[{UNPRINTABLE}]", text)
+    is_plain = "\x7f" not in text if text.isascii() else text.replace("\n", "").isprintable()
+    return text if is_plain else escape(f"[{UNPRINTABLE}]", text)
 
 
 def lay_out(value: Json, indent: str) -> str:
