@@ -745,7 +745,7 @@ def is_a_slip(findings: Findings) -> bool:
 # 6. Composition
 # ==================================================================================================
 # A guard is a function and a row in a table. It returns True to raise its code, or a list of
-# details to raise `code:detail` for each.
+# details to raise `code:detail` for each. For a guard of parts, the detail is the part's label.
 
 Subject = ParamSpec("Subject")  # what the guards of one table are given
 PRIVILEGED = ("developer", "platform")  # only these reach the system message

@@ -1,0 +1,58 @@
+"""A large suite is checked and written in batches, and must come out as a small one does."""
+
+import json
+import random
+from pathlib import Path
+
+import context_system_lab as lab
+from tests.support import InFolder, make_case, make_suite, own_case, own_spec, save, says
+
+
+def many_cases(count):
+    return json.loads(json.dumps([make_case(id=f"c{number}") for number in range(count)]))
+
+
+class LargeSuites(InFolder):
+    def test_a_slip_is_told_in_the_same_words_wherever_its_case_stands(self):
+        odd = [None, True, 1, "", "x", [], [[]], {}, {"a": None}]
+        rng, codes = random.Random(1), set()
+        for at in [0, 249, 250, 299] * 10:
+            cases = many_cases(300)
+            nodes = [node for _, node in lab.walk(cases[at]) if isinstance(node, dict) and node]
+            parent = rng.choice(nodes)
+            key = rng.choice([*parent, "surplus"])
+            parent[key] = rng.choice(odd)
+            if rng.random() < 0.3:
+                del parent[key]
+            alone = self.cli((0, 1, 2), "check", save(make_suite(cases=[cases[at]])))
+            among = self.cli(alone.code, "check", save(make_suite(cases=cases)))
+            self.assertEqual(among.err, alone.err.replace("cases[0]", f"cases[{at}]"))
+            codes.add(alone.code)
+        self.assertEqual(codes, {0, 1, 2})
+
+    def test_every_row_is_written_in_order_on_a_line_of_its_own(self):
+        self.cli(0, "run", save(make_suite(cases=many_cases(501))), "--out", "o")
+        text = Path("o/evidence.json").read_text("utf-8")
+        lines = [line.strip(" ,") for line in text.splitlines() if '"case":' in line]
+        rows = json.loads(text)["evals"]["v1"]["rows"]
+        self.assertEqual([row["case"] for row in rows], [f"c{number}" for number in range(501)])
+        self.assertEqual(list(map(json.loads, lines)), rows)
+
+    def test_the_grid_puts_a_later_specs_failures_before_an_earlier_ones(self):
+        specs = [
+            own_spec(id=name, messages=[says("user", "{{" + name + "}}")]) for name in "abc"
+        ]  # a spec fails the case that lacks its variable
+        cases = [
+            own_case(f"no-{gap}", variables=dict.fromkeys(set("abc") - {gap}, gap))
+            | {"reply": {"text": "card"}}
+            for gap in "xabc"
+        ]
+        self.cli(2, "run", save({"id": "grid", "specs": specs, "cases": cases}), "--out", "o")
+        grid = Path("o/report.html").read_text("utf-8").partition("Cases by spec")[2]
+        self.assertRegex(grid, "(?s)>no-c<.*>no-b<.*>no-a<.*>no-x<")
+
+    def test_nesting_is_refused_just_past_the_limit(self):
+        for opening, closing in ["[", "]"], ['{"a":', "}"]:
+            self.assertTrue(lab.parse_json(opening * 64 + "1" + closing * 64))
+            with self.assertRaisesRegex(lab.LabError, "nested deeper than 64"):
+                lab.parse_json(opening * 64 + "[]" + closing * 64)
