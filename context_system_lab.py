@@ -59,6 +59,7 @@ import stat
 import sys
 import threading
 import time
+import typing
 import unicodedata
 import warnings
 import weakref
@@ -77,18 +78,7 @@ from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
 from types import FunctionType
-from typing import (
-    Any,
-    Generic,
-    Literal,
-    NamedTuple,
-    NoReturn,
-    ParamSpec,
-    TypedDict,
-    TypeVar,
-    cast,
-    get_args,
-)
+from typing import Any, Generic, Literal, NamedTuple, NoReturn, TypedDict, TypeVar, cast, get_args
 
 if sys.version_info < (3, 10):  # noqa: UP036
     raise SystemExit(f"This needs Python 3.10 or later, and {sys.executable} is older.")
@@ -747,7 +737,7 @@ def is_a_slip(findings: Findings) -> bool:
 # A guard is a function and a row in a table. It returns True to raise its code, or a list of
 # details to raise `code:detail` for each. For a guard of parts, the detail is the part's label.
 
-Subject = ParamSpec("Subject")  # what the guards of one table are given
+Subject = typing.ParamSpec("Subject")  # what the guards of one table are given
 PRIVILEGED = ("developer", "platform")  # only these reach the system message
 DEFAULT_REQUEST = {"temperature": 0}
 
@@ -3467,7 +3457,7 @@ NOT_PLAIN = {dict, list, Flaw}
 def is_too_deep(value: Json) -> bool:
     """Go down a level at a time. The collector lists what is inside many values in one call."""
     level = [value]
-    return all(level := gc.get_referents(*level) for _ in range(MAX_DEPTH))
+    return all((level := gc.get_referents(*level)) for _ in range(MAX_DEPTH))
 
 
 def refuse_flaws(value: Json, place: Place) -> None:

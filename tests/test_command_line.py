@@ -152,7 +152,8 @@ class TheProcess(InFolder):
 
     def test_an_older_python_is_told_the_version_in_one_line(self):
         run = f"runpy.run_path({str(SCRIPT)!r})"
-        done = self.process(1, f"import runpy, sys; sys.version_info = (3, 9); {run}", script="-c")
+        older = "sys.version_info = (3, 9); del typing.ParamSpec, typing.TypeAlias"
+        done = self.process(1, f"import runpy, sys, typing; {older}; {run}", script="-c")
         self.assertRegex(done.err, r"\AThis needs Python 3.10 or later[^\n]*\n\Z")
         ast.parse(SCRIPT.read_bytes(), feature_version=(3, 9))
 
