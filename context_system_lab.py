@@ -982,6 +982,7 @@ class Context:
     ) -> None:
         self.prompt = prompt
         self.variables = nfc_keys(variables)
+        self.tenant = tenant_of(self.variables)
         self.steps = steps
         self.task: ContextPart | None = None  # what the history will keep of the question
         self.question = ""  # a user's text that is sent as a message of its own
@@ -1000,7 +1001,6 @@ class Context:
     def add_parts(self, parts: Parts) -> None:
         """Label each part as `<position>:<kind>`, and keep those that have not expired."""
         self.parts = parts
-        self.tenant = tenant_of(self.variables)  # whose they must be
         self.panel = context_panel(parts)
         for index, (label, tokens) in enumerate(self.panel["tokens_by_part"].items()):
             part = parts[index]
@@ -3407,7 +3407,7 @@ def parse_json(text: str) -> Json:
         raise LabError(TOO_DEEP) from None
     except ValueError:
         raise LabError("a number has too many digits; write it as a string") from None
-    if Flaw.has_been_seen or (len(text) > 2 * MAX_DEPTH and is_too_deep(value)):
+    if Flaw.has_been_seen or (len(text) > 2 * MAX_DEPTH and may_be_too_deep(value)):
         refuse_flaws(value, ())
     return value
 
@@ -3454,7 +3454,7 @@ DECODER = json.JSONDecoder(
 NOT_PLAIN = {dict, list, Flaw}
 
 
-def is_too_deep(value: Json) -> bool:
+def may_be_too_deep(value: Json) -> bool:
     """Go down a level at a time. The collector lists what is inside many values in one call."""
     level = [value]
     return all((level := gc.get_referents(*level)) for _ in range(MAX_DEPTH))
@@ -3806,7 +3806,6 @@ class Validator:
                 kinds.discard(ASSERTIONS[keyword][0])
             self.easy_types = {python_type for python_type in KINDS if KINDS[python_type] in kinds}
         self.sure_types = set() if self.vet else self.easy_types - {dict, list}  # nor can that
-        self.sure_texts = self.schema["enum"] if self.schema.keys() == {"enum"} else ()
 
     def child(self, schema: Json) -> Validator:
         """Make the validator of a schema that has the same root."""
@@ -3830,10 +3829,8 @@ class Validator:
 
     def collect(self, value: Json, place: Place, found: list[Problem], seen: Seen) -> None:
         """Add a value's problems to those found."""
-        python_type = type(value)
-        if python_type is str and value in self.sure_texts:
-            return
         before = len(found)
+        python_type = type(value)
         if python_type not in self.easy_types and not (
             value is None and self.schema.get("nullable")
         ):
@@ -4516,7 +4513,7 @@ def lay_out(value: Json, indent: str) -> str:
         items = [lay_out(child, inner) for child in value]
     else:
         return to_json(value)
-    if len(items) < 30 and sum(map(len, items)) <= 90:
+    if len(items) < 30 and sum(map(len, items)) <= 90:  # so that no long text is copied in vain
         line = ", ".join(items)
         if len(line) <= 90 and "\n" not in line:
             return opening + line + closing
@@ -6044,7 +6041,7 @@ def count_tokens(context: Context, request: Request, gate: ToolGate) -> list[int
 # What `run_case` needs beside the lesson: a stage for the case, and the books.
 
 AUDIT_KEYS = ("tool", "actor", "tenant", "decision", "reason", "outcome", "warning")
-BLANK_PART = vars(ContextPart("", "", "", None, ""))
+BLANK_PART = vars(ContextPart("task", "user", "untrusted", None, ""))  # a case overwrites these
 UNREAD = ("output_truncated", "output_not_json", "output_empty")
 
 
@@ -7764,7 +7761,7 @@ class CaseMaker:
 
 
 def fill_object(fillers: dict[str, Callable[[Doc], Json]], cells: Doc) -> Doc:
-    """Fill each field of an object from a row's cells."""
+    """Fill each field of an object from a row's cells. A comprehension would be one more call."""
     filled = {}
     for key in fillers:
         filled[key] = fillers[key](cells)

@@ -166,6 +166,11 @@ class Prove(InFolder):
         for row in self.verdicts(2, *range(len(BAD_EDITS))):
             self.assertIn(row["verdict"], ("not approved", "weakened"))
 
+    def test_a_check_added_to_context_part_does_not_break_the_lab(self):
+        last = "    expires_at: str | None = None\n"
+        check = "    def __post_init__(self):\n        if not self.kind: raise ValueError\n"
+        self.assertIn("APPROVED", self.prove_each(0, [(last, last + check)])[0])
+
     def test_a_sound_or_stricter_edit_is_approved_and_reproduced(self):
         self.prove_each(0, FINE_EDITS)
         for row in self.verdicts(0, *range(len(FINE_EDITS))):
