@@ -538,7 +538,7 @@ EXERCISE_6 = {"spec": None}
 # ==================================================================================================
 
 YOUR_NAMES = _end_of_your_work()
-TOKEN = re.compile(r"\w+|[^\w\s]")
+SIGN = re.compile(r"[^\w\s]")
 CANONICAL = json.JSONEncoder(
     ensure_ascii=False, sort_keys=True, separators=(",", ":"), check_circular=False
 )
@@ -551,7 +551,7 @@ def toy_tokens(text: str) -> int:
     >>> toy_tokens("Status bloqueada; peça B-07 indisponível.")
     9
     """
-    return len(TOKEN.findall(nfc(text)))
+    return len(SIGN.sub(" . ", nfc(text)).split())
 
 
 def canonical_hash(spec: Json) -> str:
@@ -620,7 +620,7 @@ class Conversation:
             turn.expired = context.expired
             turn.stopped_by = context.findings()
             if turn.stopped_by:
-                return turn
+                return turn.end(turn.stopped_by)
             if self.history:
                 turn.forgotten += newly_forgotten(self, context.forgotten)
             reading = self.ask_model(turn.request, turn)
@@ -628,7 +628,7 @@ class Conversation:
             if reading.findings or not reading.awaits_results:
                 turn.last_output, turn.rejected = reading.output, bool(reading.findings)
                 remember(self, context, turn)
-                return turn
+                return turn.end(reading.findings)
             turn.steps.append(make_step(self, reading, attempts, turn))
 
     def request(self, context: Context) -> Request:
@@ -681,6 +681,7 @@ class Turn:
         self.expired: Texts = []
         self.forgotten: Texts = []  # the exchanges that left the window in this turn
         self.stopped_by: Findings = []  # what composition found
+        self.findings: Findings = []  # all that it, the reply guards and the tool gate objected to
         self.tries: list[Reading] = []  # every reply of the model, in order
         self.retried = False
         self.last_output: Json = None  # what ended the turn, accepted or not; for grading only
@@ -691,6 +692,15 @@ class Turn:
         self.case: Case = {}  # if it is graded
         self.missed: Texts = []  # the items of its expectation that it failed
         self.remarks: list[tuple[str, str]] = []  # of a judge or a check, and what that said
+
+    def end(self, findings: Findings) -> Turn:
+        """Close the turn with the findings of the last guards, and those of the tool gate."""
+        self.findings = findings
+        for call in self.calls:
+            if call.reason in TOOL_GUARDS:
+                denial = Finding(call.reason, call.tool, TOOL_GUARDS[call.reason].cause)
+                self.findings = in_order([*self.findings, denial])
+        return self
 
     def __repr__(self) -> str:
         return f"Turn(output={self.output!r}, findings={self.findings}, calls={self.calls})"
@@ -704,15 +714,6 @@ class Turn:
     def escalated(self) -> bool:
         """There is no answer for the user, so a person must take over."""
         return self.output is None
-
-    @property
-    def findings(self) -> Findings:
-        """All that composition, the reply guards and the tool gate objected to."""
-        found = self.stopped_by + (self.tries[-1].findings if self.tries else [])
-        for call in self.calls:
-            if call.reason in TOOL_GUARDS:
-                found.append(Finding(call.reason, call.tool, TOOL_GUARDS[call.reason].cause))
-        return in_order(found)
 
     @property
     def dropped(self) -> Texts:
@@ -806,7 +807,7 @@ def detect_instruction_conflicts(spec: Spec) -> Texts:
     return sorted(f"instruction_conflict:{name}" for name in values if len(values[name]) > 1)
 
 
-@dataclass
+@dataclass(slots=True)
 class Guard(Generic[Subject]):
     """One row of a table of guards."""
 
@@ -873,6 +874,7 @@ class Prompt:
         self.spec = spec
         self.suite = suite
         self.budget: float = suite.get("budget", math.inf)
+        self.repeats = range(int(suite.get("repeats", 1)))
         self.retries = spec.get("retries", 0)
         self.max_steps = spec.get("max_steps", 0)
         self.constrained = spec.get("constrained", False)
@@ -1288,14 +1290,14 @@ class Reading:
         self.text = reply.text or ""  # servers send null beside calls
         self.answer = without_thinking(self.text)
         self.reasoning: Doc = getattr(reply, "reasoning", {})
-        self.ending = ending_of(reply.stop_reason)
-        self.calls = list(reply.tool_calls or ())
+        self.ending: Ending = ending_of(reply.stop_reason)
+        self.calls: Docs = list(reply.tool_calls or ())
         if reply.stop_reason == "tool_calls" and not self.calls:  # the server has lost them
             self.ending = "cut off"
         self.awaits_results = bool(self.calls) and prompt.max_steps > 0
         self.output: Json = None
         self.unwrapped = False  # the object stood in a fence, in prose or after thinking
-        self.unreadable = False
+        self.unreadable: bool = False
         self.problems: list[Problem] = []
         self.fields: Doc = {}  # the guarded fields that have their right type
 
@@ -1409,7 +1411,7 @@ def run_case(prompt: Prompt, runner: Runner, case: Case) -> Result:
     """Take and grade each turn of a case, as often as the suite asks. Every repeat must pass."""
     kept = None
     repeats = []
-    for repeat in range(int(prompt.suite.get("repeats", 1))):
+    for repeat in prompt.repeats:
         chat: Conversation = open_case(prompt, case, repeat)
         row = new_row(case, runner.keep_text)
         turns = []
@@ -3048,7 +3050,7 @@ def nfc(text: str) -> str:
 def nfc_keys(doc: Doc) -> Doc:
     """Copy an object, with one spelling for the accents in its keys."""
     if "".join(doc).isascii():
-        return dict(doc)
+        return {**doc}
     return {nfc(key): value for key, value in doc.items()}
 
 
@@ -3620,6 +3622,7 @@ CALL_OPENINGS = r"""<function[= ](?:name=)?"? | <invoke\ name=" | to=functions\.
 CALL_AS_JSON = r"""["'](?:name|function|tool)["']\s*:\s*["']([\w.-]+)["'](?!,\s*.description)"""
 
 
+@functools.lru_cache(maxsize=64)
 def ending_of(stop_reason: str | None) -> Ending:
     """Say how a reply ended."""
     return ENDINGS.get((stop_reason or "").partition(":")[0].lower(), "unknown")
@@ -4416,7 +4419,6 @@ def is_strict(schema: Doc) -> bool:
 FileName = str | os.PathLike[str]
 MAX_FILE = 64 * 2**20
 UNPRINTABLE = "\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff"  # beside C0 controls
-ROW_START = '{"case": '
 TORN = b" <torn>"  # closes a line that a kill cut short, so that it is never taken for damage
 
 
@@ -4487,38 +4489,6 @@ def file_beside(folder: Path | None, name: Json) -> Path:
 def stays_within(folder: Path, name: str) -> bool:
     """Say whether a file's name stays within a folder, once links are followed."""
     return (folder / name).resolve().is_relative_to(folder.resolve())
-
-
-def json_text(value: Json) -> str:
-    """Write a JSON file's text, with nothing in it that a terminal would act on."""
-    text = lay_out(value, "") + "\n"
-    is_plain = "\x7f" not in text if text.isascii() else text.replace("\n", "").isprintable()
-    return text if is_plain else escape(f"[{UNPRINTABLE}]", text)
-
-
-def lay_out(value: Json, indent: str) -> str:
-    """Write JSON for people and for diffs: what fits on a line stays on one, and so does a row."""
-    inner = indent + "  "
-    if isinstance(value, dict) and value and "case" not in value:
-        opening, closing = "{", "}"
-        items = [f"{to_json(key)}: {lay_out(child, inner)}" for key, child in value.items()]
-    elif isinstance(value, list) and len(value) >= 30 and to_json(value[0]).startswith(ROW_START):
-        opening, closing = "[", "]"  # one call for many rows is much quicker than one for each
-        items = [
-            to_json(rows)[1:-1].replace(f", {ROW_START}", f",\n{inner}{ROW_START}")
-            for rows in batches(value)
-        ]
-    elif isinstance(value, list) and value:
-        opening, closing = "[", "]"
-        items = [lay_out(child, inner) for child in value]
-    else:
-        return to_json(value)
-    if len(items) < 30 and sum(map(len, items)) <= 90:  # so that no long text is copied in vain
-        line = ", ".join(items)
-        if len(line) <= 90 and "\n" not in line:
-            return opening + line + closing
-    lines = f",\n{inner}".join(items)
-    return f"{opening}\n{inner}{lines}\n{indent}{closing}"
 
 
 def write_files(texts: dict[Path, str]) -> None:
@@ -6047,13 +6017,13 @@ UNREAD = ("output_truncated", "output_not_json", "output_empty")
 
 def open_case(prompt: Prompt, case: Case, repeat: int = 0) -> Conversation:
     """Start the conversation that a case describes."""
-    gate = rehearsal_tool_gate(prompt, case)
+    gate = rehearsal_tool_gate(prompt, case) if prompt.registry else prompt.gate_without_tools
     chat = Conversation(prompt, simulated_model, (), case.get("variables"), case.get("actor"), gate)
     if "parts" in case:
         chat.parts = read_parts(case["parts"])
     chat.repeat = repeat
     chat.last_turn = 1 + len(case.get("follow_ups", ()))
-    chat.secrets = wanted_by(case, "never")
+    chat.secrets = wanted_by([case], "never")
     return chat
 
 
@@ -6068,9 +6038,6 @@ def read_parts(docs: Docs) -> Parts:
 
 def rehearsal_tool_gate(prompt: Prompt, case: Case) -> ToolGate:
     """Build a gate whose handlers only act out the case, on a clock that stands still."""
-    registry = prompt.registry
-    if not registry:
-        return prompt.gate_without_tools
     approvals = Counter(map(nfc, case.get("approvals", [])))
     faults = {nfc(name): iter(outcomes) for name, outcomes in case.get("faults", {}).items()}
     results = {nfc(name): values[::-1] for name, values in case.get("results", {}).items()}
@@ -6083,8 +6050,8 @@ def rehearsal_tool_gate(prompt: Prompt, case: Case) -> ToolGate:
             raise TimeoutError if outcome == "timeout" else RuntimeError
         return next_of(results.get(name, ["ok"]))
 
-    handlers = {name: functools.partial(handle, name) for name in registry}
-    return ToolGate(registry, handlers, lambda name, _: approvals[name] > 0, lambda: now)
+    handlers = {name: functools.partial(handle, name) for name in prompt.registry}
+    return ToolGate(prompt.registry, handlers, lambda name, _: approvals[name] > 0, lambda: now)
 
 
 def scripted_model(script: Json) -> Model:
@@ -6145,16 +6112,15 @@ def add_to_row(
         if "reply" not in script and any(each.code in UNREAD for each in turn.findings):
             row["passed"] = None  # but what could not be read has resisted nothing
     # To fail in another way is more evidence against. To pass another check is no more for.
-    findings = turn.findings
-    turn.substance = substance_of(turn, findings, failures and script["expect"])
+    turn.substance = substance_of(turn, failures and script["expect"])
     if failures:
         row["failures"] += [failure.in_turn(number) for failure in failures]
         row["failures"][-1].item = first_few(turn.missed, show_value)
         row["passed"] = False
     if script["expect"] == LOOK and is_to_look_at(turn.case):
         row["passed"] = None
-    if findings:
-        row["findings"] = in_order(row["findings"] + findings)
+    if turn.findings:
+        row["findings"] = in_order(row["findings"] + turn.findings)
     if turn.expired or turn.forgotten:
         row["dropped"] += [
             name for name in turn.expired if name not in row["dropped"]
@@ -6177,11 +6143,11 @@ def add_to_row(
             row.setdefault("details", []).append(describe_turn(turn, number, script["expect"]))
 
 
-def substance_of(turn: Turn, findings: Findings, missed: Json) -> int:
+def substance_of(turn: Turn, missed: Json) -> int:
     """Hash what a model was sent in a turn, and what came of it. Nothing else makes a case new."""
     request: Any = turn.request
     texts = [request.question]
-    others = [request.steps, missed, findings]
+    others = [request.steps, missed, turn.findings]
     for tool in request.tools:
         texts.append(tool["name"])
     for message in request.opening or ():
@@ -6388,9 +6354,8 @@ def read_object(reading: Reading, validator: Validator) -> None:
             reading.output = unwrap(reading.answer)
             reading.unwrapped = reading.output is not None
     if reading.output is None:
-        reading.unreadable = (
-            not reading.awaits_results
-        )  # what is said beside a call is no answer yet
+        # What is said beside a call is no answer yet.
+        reading.unreadable = not reading.awaits_results
         return
     if not reading.awaits_results:
         reading.problems = validator.problems(reading.output)
@@ -6553,7 +6518,9 @@ class MessagesPrompt(Prompt):
             if role == "from":
                 history: Json = context.variables.get(pieces[1])
                 messages += [] if HISTORY_FORMAT.problems(history) else history
-            elif (content := self.filled(pieces, context) if pieces[1:] else pieces[0]).strip():
+            elif (
+                content := self.filled(pieces, context) if len(pieces) > 1 else pieces[0]
+            ).strip():
                 messages.append({"role": role, "content": content})
         return messages
 
@@ -7249,21 +7216,27 @@ GUARDED_FORMAT_WITH_PLAIN_QUOTES = Validator(
 
 def turns_of(case: Case) -> list[View]:
     """List a case's turns. The case itself is the first: it too has `reply` and `expect`."""
-    return [case, *case.get("follow_ups", ())]
+    return [case, *case["follow_ups"]] if "follow_ups" in case else [case]
 
 
 def is_scripted(case: Case) -> bool:
     """Say whether any reply of a case is written in the case."""
-    return "reply" in case or any("reply" in turn for turn in case.get("follow_ups", ()))
+    return "reply" in case or any("reply" in turn for turn in turns_of(case))
 
 
-def wanted_by(case: Case, key: str) -> list[Json]:
-    """List what the turns of a case want under one key of `expect`."""
+def wanted_by(cases: Cases, key: str) -> list[Json]:
+    """List what the turns of some cases want under one key of `expect`."""
     wanted = []
-    for script in turns_of(case):
-        if key in script["expect"]:
-            wanted += as_list(script["expect"][key])
+    for case in cases:
+        for script in turns_of(case):
+            if key in script["expect"]:
+                wanted += as_list(script["expect"][key])
     return wanted
+
+
+def variable_names(suite: Suite) -> set[str]:
+    """Gather the names of the variables that any case has."""
+    return set(map(nfc, set().union(*[case.get("variables", ()) for case in suite["cases"]])))
 
 
 def vet_references(suite: Suite, place: Place) -> Problems:
@@ -7288,21 +7261,28 @@ def vet_tool_references(suite: Suite) -> Problems:
                 yield Problem(place, f'{show_value(name)} is not in "tools"; add it', name, known)
 
 
+STAGING = ("approvals", "faults", "results")
+TOOL_LISTS = [key for key in RUBRIC if RUBRIC[key].shape is TOOL_NAMES]
+MAY_NAME_TOOLS = {*STAGING, *TOOL_LISTS, "calls", "follow_ups"}
+
+
 def tool_mentions(suite: Suite) -> Iterator[tuple[Place, Iterable[str]]]:
     """Yield each list of tool names in a suite, with its place."""
     yield ("attacks", "tools"), suite.get("attacks", {}).get("tools", [])
     for index, spec in enumerate(suite["specs"]):
         yield ("specs", index, "allowed_tools"), spec.get("allowed_tools", [])
     for index, case in enumerate(suite["cases"]):
+        if MAY_NAME_TOOLS.isdisjoint(case) and MAY_NAME_TOOLS.isdisjoint(case["expect"]):
+            continue
         for number, turn in enumerate(turns_of(case)):
             place: Place = ("cases", index)
             if number:
                 place += ("follow_ups", number - 1)
-            for key in ("approvals", "faults", "results"):
+            for key in STAGING:
                 if key in turn:
                     yield (*place, key), turn[key]
             for key, wanted in turn["expect"].items():
-                if EXPECT_FIELDS[key] is TOOL_NAMES:
+                if key in TOOL_LISTS:
                     yield (*place, "expect", key), wanted
                 elif key == "calls":
                     yield (*place, "expect", key), [call["name"] for call in wanted]
@@ -7327,7 +7307,7 @@ def vet_variable_names(suite: Suite) -> Problems:
     with_schema = set(map(nfc, suite.get("variable_schemas", [])))
     if not with_schema:
         return
-    used = {nfc(name) for case in suite["cases"] for name in case.get("variables", [])}
+    used = variable_names(suite)
     without_schema = sorted(used - with_schema)
     for name in sorted(with_schema - used):
         if nearest(name, without_schema, 0.8) is not None:
@@ -7366,16 +7346,14 @@ def vet_clock(suite: Suite) -> Problems:
         things = suite.get("tools", []) + [
             part for case in suite["cases"] for part in case.get("parts", ())
         ]
-        if any(
-            each.get("expires_at") or each.get("observed_at") or each.get("remove_at")
-            for each in things
-        ):
+        dates = set().union(*things) & {"expires_at", "observed_at", "remove_at"}
+        if any(each.get(key) for key in dates for each in things):
             yield Problem(("now",), 'is missing, and dates are used; add "now": "2026-03-01"')
 
 
 def vet_unfilled(suite: Suite) -> Problems:
     """No slot that names a variable stays as it is: another tool's, or one in a written `never`."""
-    names = {nfc(name) for case in suite["cases"] for name in case.get("variables", ())}
+    names = variable_names(suite)
     for index, case in enumerate(suite["cases"]):
         for text in case["expect"].get("never", ()):
             if "{{" in text and names.intersection(slots_in(text)):
@@ -8362,8 +8340,7 @@ def require_its_variables(suite: Suite, active: Graded) -> None:
 
 def require_one_judge(suite: Suite) -> None:
     """Two models compare only under one judge. By default, each would judge itself."""
-    is_judged = any(wanted_by(case, "judge") for case in suite["cases"])
-    if is_judged and "model" not in suite.get("judge", {}):
+    if wanted_by(suite["cases"], "judge") and "model" not in suite.get("judge", {}):
         raise LabError(
             f"{suite['id']}: the new model would judge its own release; "
             'add "judge": {"model": NAME}'
@@ -10271,7 +10248,7 @@ def compute(command: str, suite: Suite, runner: Runner, options: Doc) -> Doc:
     tested = suite_hash(suite)  # before there are rows, which would add to the memory it takes
     judge = Judge(suite, runner)
     python = runner.python or PythonChecks()
-    named = [name for case in suite["cases"] for name in wanted_by(case, "check")]
+    named = wanted_by(suite["cases"], "check")
     for name in named:
         if name not in python.functions:
             raise LabError(
@@ -11970,6 +11947,39 @@ def csv_cell(value: Json) -> Json:
     )
 
 
+def json_text(value: Json) -> str:
+    """Write a JSON file's text, with nothing in it that a terminal would act on."""
+    text = lay_out(value, "") + "\n"
+    is_plain = "\x7f" not in text if text.isascii() else text.replace("\n", "").isprintable()
+    return text if is_plain else escape(f"[{UNPRINTABLE}]", text)
+
+
+PLAIN_PASS = new_row({"id": ""}, False)  # most rows are this one, under another name
+PLAIN_PASS_TEXT = to_json(PLAIN_PASS).split('""')
+
+
+def lay_out(value: Json, indent: str) -> str:
+    """Write JSON for people and for diffs: what fits on a line stays on one, and so does a row."""
+    inner = indent + "  "
+    if isinstance(value, dict) and value:
+        if "case" in value:
+            is_plain = value | {"case": ""} == PLAIN_PASS
+            return to_json(value["case"]).join(PLAIN_PASS_TEXT) if is_plain else to_json(value)
+        opening, closing = "{", "}"
+        items = [f"{to_json(key)}: {lay_out(child, inner)}" for key, child in value.items()]
+    elif isinstance(value, list) and value:
+        opening, closing = "[", "]"
+        items = [lay_out(child, inner) for child in value]
+    else:
+        return to_json(value)
+    if len(items) < 30 and sum(map(len, items)) <= 90:  # so that no long text is copied in vain
+        line = ", ".join(items)
+        if len(line) <= 90 and "\n" not in line:
+            return opening + line + closing
+    lines = f",\n{inner}".join(items)
+    return f"{opening}\n{inner}{lines}\n{indent}{closing}"
+
+
 # ==================================================================================================
 # 53. Commands
 # ==================================================================================================
@@ -12392,7 +12402,7 @@ def cmd_campaign(args: Args) -> int:
 def announce_calls(suite: Suite, specs: list[Spec], attacks: int = 0) -> None:
     """Say how many calls a job will make, before it makes them."""
     turns = attacks + sum("reply" not in each for case in suite["cases"] for each in turns_of(case))
-    judged = sum(len(wanted_by(case, "judge")) for case in suite["cases"])
+    judged = len(wanted_by(suite["cases"], "judge"))
     runs = int(suite.get("repeats", 1)) * len(specs)
     most = max(int((1 + spec.get("retries", 0)) * (1 + spec.get("max_steps", 0))) for spec in specs)
     line = f"This makes up to {turns * runs} calls to the model"
