@@ -1,4 +1,4 @@
-"""A large suite is checked and written in batches, and must come out as a small one does."""
+"""A large suite is checked and written by shortcuts, and must come out as a small one does."""
 
 import json
 import random
@@ -37,6 +37,21 @@ class LargeSuites(InFolder):
         rows = json.loads(text)["evals"]["v1"]["rows"]
         self.assertEqual([row["case"] for row in rows], [f"c{number}" for number in range(501)])
         self.assertEqual(list(map(json.loads, lines)), rows)
+
+    def test_a_row_keeps_its_own_name_and_result_among_plain_passes(self):
+        said = {'a ""b""': "card", "ação": "cash", "back\\slash": "card", '{"case": 1}': "card"}
+        cases = [
+            own_case(name, variables={"text": name}, expect={"equals": "card"})
+            | {"reply": {"text": text}}
+            for name, text in said.items()
+        ]
+        specs = [own_spec(id="v1", messages=[says("user", "{{text}}")])]
+        self.cli(2, "run", save({"id": "names", "specs": specs, "cases": cases}), "--out", "o")
+        rows = json.loads(Path("o/evidence.json").read_text("utf-8"))["evals"]["v1"]["rows"]
+        self.assertEqual(
+            [(row["case"], row["passed"]) for row in rows],
+            [(name, text == "card") for name, text in said.items()],
+        )
 
     def test_the_grid_puts_a_later_specs_failures_before_an_earlier_ones(self):
         specs = [
