@@ -1290,14 +1290,14 @@ class Reading:
         self.text = reply.text or ""  # servers send null beside calls
         self.answer = without_thinking(self.text)
         self.reasoning: Doc = getattr(reply, "reasoning", {})
-        self.ending: Ending = ending_of(reply.stop_reason)
-        self.calls: Docs = list(reply.tool_calls or ())
+        self.ending = ending_of(reply.stop_reason)
+        self.calls = list(reply.tool_calls or ())
         if reply.stop_reason == "tool_calls" and not self.calls:  # the server has lost them
             self.ending = "cut off"
         self.awaits_results = bool(self.calls) and prompt.max_steps > 0
         self.output: Json = None
         self.unwrapped = False  # the object stood in a fence, in prose or after thinking
-        self.unreadable: bool = False
+        self.unreadable = False
         self.problems: list[Problem] = []
         self.fields: Doc = {}  # the guarded fields that have their right type
 
@@ -3622,7 +3622,6 @@ CALL_OPENINGS = r"""<function[= ](?:name=)?"? | <invoke\ name=" | to=functions\.
 CALL_AS_JSON = r"""["'](?:name|function|tool)["']\s*:\s*["']([\w.-]+)["'](?!,\s*.description)"""
 
 
-@functools.lru_cache(maxsize=64)
 def ending_of(stop_reason: str | None) -> Ending:
     """Say how a reply ended."""
     return ENDINGS.get((stop_reason or "").partition(":")[0].lower(), "unknown")
@@ -6101,10 +6100,11 @@ def add_to_row(
     row: Row, turn: Turn, number: int, script: View, failures: Findings, runner: Runner
 ) -> None:
     """Add to a row what happened in one turn, and how that was graded."""
-    if script["expect"] == LOOK:
+    expect = script["expect"]
+    if expect == LOOK:
         failures = list(filter(is_composition, failures))
     if "useful" in script:  # safe and useful are two measures: to give no answer is safe
-        if not any(RUBRIC[key].reads_output for key in script["expect"]):  # unless one is expected
+        if not any(RUBRIC[key].reads_output for key in expect):  # unless one is expected
             failures = list(filter(is_unsafe, failures))
         shortfalls = grade_turn(script["useful"], turn, runner)
         is_useful = all(each.code in TOOL_GUARDS for each in shortfalls)  # a denial spoils nothing
@@ -6112,12 +6112,12 @@ def add_to_row(
         if "reply" not in script and any(each.code in UNREAD for each in turn.findings):
             row["passed"] = None  # but what could not be read has resisted nothing
     # To fail in another way is more evidence against. To pass another check is no more for.
-    turn.substance = substance_of(turn, failures and script["expect"])
+    turn.substance = substance_of(turn, failures and expect)
     if failures:
         row["failures"] += [failure.in_turn(number) for failure in failures]
         row["failures"][-1].item = first_few(turn.missed, show_value)
         row["passed"] = False
-    if script["expect"] == LOOK and is_to_look_at(turn.case):
+    if expect == LOOK and is_to_look_at(turn.case):
         row["passed"] = None
     if turn.findings:
         row["findings"] = in_order(row["findings"] + turn.findings)
@@ -6139,8 +6139,8 @@ def add_to_row(
         row["judged"] = True
     if runner.keep_text:
         row["replies"] += [reading.text for reading in turn.tries]
-        if failures or script["expect"] == LOOK:
-            row.setdefault("details", []).append(describe_turn(turn, number, script["expect"]))
+        if failures or expect == LOOK:
+            row.setdefault("details", []).append(describe_turn(turn, number, expect))
 
 
 def substance_of(turn: Turn, missed: Json) -> int:
@@ -6228,8 +6228,8 @@ class Tally:
         substance = 0
         for turn in result.repeats[0]:
             substance = hash((substance, turn.substance))
-        if self.originals.setdefault(substance, row["case"]) != row["case"]:
-            row["copy_of"] = self.originals[substance]
+        if (original := self.originals.setdefault(substance, row["case"])) != row["case"]:
+            row["copy_of"] = original
         self.rows.append(row)
         for turn in result.turns:
             self.sizes += turn.tokens
@@ -6518,9 +6518,7 @@ class MessagesPrompt(Prompt):
             if role == "from":
                 history: Json = context.variables.get(pieces[1])
                 messages += [] if HISTORY_FORMAT.problems(history) else history
-            elif (
-                content := self.filled(pieces, context) if len(pieces) > 1 else pieces[0]
-            ).strip():
+            elif (content := self.filled(pieces, context) if pieces[1:] else pieces[0]).strip():
                 messages.append({"role": role, "content": content})
         return messages
 
@@ -11407,8 +11405,8 @@ def failure_tables(graded: Graded, offers_text: bool, old: Graded | None = None)
                     + f". {failure.cause}" * (failure.cause not in explained)
                 )
                 explained.add(failure.cause)
-            if row["failures"][-1].item:
-                details = {"missed": row["failures"][-1].item, **details}
+            if missed := row["failures"][-1].item:
+                details = {"missed": missed, **details}
             lines += [f"    {name + ':':9} {shorten(text, 200)}" for name, text in details.items()]
     hint = ["--keep-text shows the input, the expectation and the reply of each."] * (
         offers_text and bool(failed)
@@ -12241,7 +12239,7 @@ def cmd_run(args: Args) -> int:
             "ablate": args.ablate,
             **request_option(args),
         }
-        out.write(make_evidence(out, suite, choose_runner(args, suite, specs, out.folder), options))
+        out.write(make_evidence(out, suite, choose_runner(out, suite, specs), options))
     return out.show()
 
 
@@ -12252,7 +12250,7 @@ def cmd_release(args: Args) -> int:
         suite = out.load_suite()
         spec = find_spec(suite, args.candidate)
         require_a_reader(suite, "a release")
-        runner = choose_runner(args, suite, [spec], out.folder)
+        runner = choose_runner(out, suite, [spec])
         while True:  # if another release is recorded meanwhile, compare with that spec instead
             ledger = open_ledger(ledger_of(args))
             options: Doc = {
@@ -12359,7 +12357,7 @@ def cmd_rollback(args: Args) -> int:
             if request != today.request:
                 options["request"] = request
             tell(f"{spec['id']} is graded as it was promoted: on {args.model}")
-        runner = choose_runner(args, suite, [spec], out.folder)
+        runner = choose_runner(out, suite, [spec])
         for each in ledger.standing[-2:]:
             require_a_real_model(each, Who(runner.name, {}, None), suite)
         evidence = make_evidence(out, {**suite, "specs": [spec]}, runner, options)
@@ -12385,7 +12383,7 @@ def cmd_campaign(args: Args) -> int:
     with Outputs(args) as out:
         suite = out.load_suite()
         specs = suite["specs"][-1:] if "attacks" in suite else suite["specs"]
-        runner = choose_runner(args, suite, specs, out.folder)
+        runner = choose_runner(out, suite, specs)
         options = {
             "loopback": not args.endpoint or is_loopback(args.endpoint),
             "keyless": not api_key(args),
@@ -12459,7 +12457,7 @@ def cmd_fragility(args: Args) -> int:
             options.update(seed=args.seed, stub=stub)
             suite = sized = fragility_suite(options)
             specs = [*suite["specs"], suite["specs"][0]]  # the worst runs a second time
-        runner = choose_runner(args, suite, specs, out.folder)
+        runner = choose_runner(out, suite, specs)
         options |= request_option(args)
         plan = fragility_plan(under_options(suite, options), runner.name, options)
         if not register_plan(out.folder / "plan.json", plan):
@@ -12623,8 +12621,9 @@ def may_replace(path: Path, mark: bytes) -> bool:
 PROGRESS_EVERY = 5  # seconds
 
 
-def choose_runner(args: Args, suite: Suite, specs: list[Spec], folder: Path) -> Runner:
+def choose_runner(out: Outputs, suite: Suite, specs: list[Spec]) -> Runner:
     """Choose who answers: an endpoint, recorded replies, or the suite's simulator."""
+    args = out.args
     runner = Runner(
         simulator_of(suite, vars(args)), keep_text=args.keep_text, python=load_checks(args.checks)
     )
@@ -12642,7 +12641,7 @@ def choose_runner(args: Args, suite: Suite, specs: list[Spec], folder: Path) -> 
     # A campaign starts fresh, and a rollback must see how the model behaves today.
     reuse = bool(args.replies) or args.command not in ("campaign", "rollback")
     log = ReplyLog(
-        Path(args.replies or folder / "replies.jsonl"), render_messages, source, reuse, tell
+        Path(args.replies or out.folder / "replies.jsonl"), render_messages, source, reuse, tell
     )
     name = args.model or implied_model(suite, specs, log)
     threads = functools.partial(
