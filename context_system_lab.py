@@ -10386,6 +10386,7 @@ class Inputs(NamedTuple):
     ledger: Docs | None  # None if there is no such file
     replies: str | None
     python: PythonChecks
+    proofs: Doc  # by the lab's JSON: a class hands in the same lab, which is proved once
 
 
 class Version(NamedTuple):
@@ -10443,7 +10444,7 @@ def verify_file(path: Path, inputs: Inputs, *members: str) -> tuple[Verification
         given = require(read_json(path, *members), OBJECT, "not evidence")
         require(given, open_object({"format": {"enum": [FORMAT]}}, "format"), "not evidence")
         if given.get("command", "prove") == "prove":
-            verdict = verify_proof(given)
+            verdict = verify_proof(given, inputs.proofs)
         else:
             verdict = verify_run(
                 given, inputs, Path(inputs.replies or path.parent / "replies.jsonl")
@@ -10475,7 +10476,7 @@ def version_of(given: Doc) -> Version:
     return EARLIER_VERSIONS.get(as_text(given.get("lab_version")), Version())
 
 
-def verify_proof(given: Doc) -> Verification:
+def verify_proof(given: Doc, proofs: Doc) -> Verification:
     """Check a course hand-in against the lab in this file."""
     official = course_lab()
     edited = edited_data(official)
@@ -10502,10 +10503,12 @@ def verify_proof(given: Doc) -> Verification:
     loosened = [show_place(place) for place, is_harmless in changes if not is_harmless]
     if loosened:
         return Verification("weakened", f"removed or loosened: {first_few(loosened)}")
+    if (key := to_json(lab)) not in proofs:
+        proofs[key] = prove(lab, work)
     if "work" in given and "work" not in version.later_keys:
         work["student"] = given["work"]["student"]
         work["exercises"] = [each["given"] for each in given["work"]["exercises"]]
-    computed = prove(lab, work)
+    computed = proofs[key] | {"work": grade_work(lab["suite"], work)}
     graded = grade_work(official["suite"], work) if changes else copy_json(computed["work"])
     notes = notes_on([place for place, _ in changes])
     if given.get("lab_version") in EARLIER_VERSIONS and "work" in given:
@@ -12018,7 +12021,7 @@ def cmd_verify(args: Args) -> int:
     suite = load_suite(args.suite) if args.suite else None
     has_ledger = (args.suite or args.ledger) and ledger_of(args).exists()
     ledger = read_ledger(ledger_of(args)) if has_ledger else None
-    inputs = Inputs(suite, ledger, args.replies, load_checks(args.checks))
+    inputs = Inputs(suite, ledger, args.replies, load_checks(args.checks), {})
     if args.worker:
         for each in json.loads(sys.stdin.read()):
             print(json.dumps(gradebook_row(Found(*each), inputs)), flush=True)

@@ -58,6 +58,18 @@ class HandIns(InFolder):
             self.assertIn(f"mismatch: {place} differs", line)
             self.assertIn("run the submitted script", line)
 
+    def test_a_verdict_does_not_depend_on_the_hand_ins_before_it(self):
+        files = [
+            forged("work/exercises/0/status", "done"),
+            proved_with("suite/specs/1/instructions/2"),
+            forged("work/student", "Ana"),
+            forged("evals/v1/passed", 4),
+        ]
+        alone = [lines_for(self, (0, 2), [each])[0] for each in files]
+        self.assertEqual(len(set(alone)), len(files))
+        self.assertEqual(lines_for(self, 2, files), alone)
+        self.assertEqual(lines_for(self, 2, files[::-1]), alone[::-1])
+
     def test_an_honest_refusal_is_not_approved_and_a_false_approval_a_mismatch(self):
         refused = proved_with("suite/specs/1/instructions/2")
         honest, false = lines_for(self, 2, [refused, refused | {"approved": True}])
