@@ -538,7 +538,7 @@ EXERCISE_6 = {"spec": None}
 # ==================================================================================================
 
 YOUR_NAMES = _end_of_your_work()
-SIGN = re.compile(r"[^\w\s]")
+TOKEN = re.compile(r"\w+|[^\w\s]")
 CANONICAL = json.JSONEncoder(
     ensure_ascii=False, sort_keys=True, separators=(",", ":"), check_circular=False
 )
@@ -551,7 +551,7 @@ def toy_tokens(text: str) -> int:
     >>> toy_tokens("Status bloqueada; peça B-07 indisponível.")
     9
     """
-    return len(SIGN.sub(" . ", nfc(text)).split())
+    return len(TOKEN.findall(nfc(text)))
 
 
 def canonical_hash(spec: Json) -> str:
@@ -681,7 +681,7 @@ class Turn:
         self.expired: Texts = []
         self.forgotten: Texts = []  # the exchanges that left the window in this turn
         self.stopped_by: Findings = []  # what composition found
-        self.findings: Findings = []  # all that it, the reply guards and the tool gate objected to
+        self.findings: Findings = []  # of composition, the reply guards and the tool gate
         self.tries: list[Reading] = []  # every reply of the model, in order
         self.retried = False
         self.last_output: Json = None  # what ended the turn, accepted or not; for grading only
@@ -695,11 +695,12 @@ class Turn:
 
     def end(self, findings: Findings) -> Turn:
         """Close the turn with the findings of the last guards, and those of the tool gate."""
-        self.findings = findings
-        for call in self.calls:
-            if call.reason in TOOL_GUARDS:
-                denial = Finding(call.reason, call.tool, TOOL_GUARDS[call.reason].cause)
-                self.findings = in_order([*self.findings, denial])
+        denials = [
+            Finding(call.reason, call.tool, TOOL_GUARDS[call.reason].cause)
+            for call in self.calls
+            if call.reason in TOOL_GUARDS
+        ]
+        self.findings = in_order(findings + denials)
         return self
 
     def __repr__(self) -> str:
@@ -4417,7 +4418,6 @@ def is_strict(schema: Doc) -> bool:
 
 FileName = str | os.PathLike[str]
 MAX_FILE = 64 * 2**20
-UNPRINTABLE = "\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff"  # beside C0 controls
 TORN = b" <torn>"  # closes a line that a kill cut short, so that it is never taken for damage
 
 
@@ -11739,6 +11739,8 @@ def lines_table(title: str, lines: Iterable[str], shown: str = "everywhere") -> 
 # ==================================================================================================
 # 52. Report formats
 # ==================================================================================================
+
+UNPRINTABLE = "\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff"  # beside C0 controls
 
 PAGE_STYLE = """
 body { font: 16px/1.45 system-ui, sans-serif; max-width: 62em; margin: auto; padding: 1em }
