@@ -456,7 +456,7 @@ def start_of_your_work(names: Doc) -> Callable[[], Texts]:
         names.clear()
         names.update(before)
         names.update({key: yours[key] for key in yours if key.startswith(("STUDENT", "EXERCISE_"))})
-        return [key for key in yours if key not in before]
+        return [key for key in yours if key not in before and yours[key] is not end]
 
     return end
 
@@ -675,31 +675,31 @@ class Conversation:
 class Turn:
     """What came of one question."""
 
+    request: Request | None  # the last that was composed
+    tokens: list[int]  # of that request, sent or not, so that any two specs compare
+    expired: Texts
+    stopped_by: Findings  # what composition found
+    findings: Findings  # of composition, the reply guards and the tool gate
+    case: Case  # if it is graded
+    substance: int  # equal for graded turns that a model cannot tell apart
+
     def __init__(self) -> None:
-        self.request: Request | None = None  # the last that was composed
-        self.tokens: list[int] = []  # of that request, sent or not, so that any two specs compare
-        self.expired: Texts = []
         self.forgotten: Texts = []  # the exchanges that left the window in this turn
-        self.stopped_by: Findings = []  # what composition found
-        self.findings: Findings = []  # of composition, the reply guards and the tool gate
         self.tries: list[Reading] = []  # every reply of the model, in order
         self.retried = False
         self.last_output: Json = None  # what ended the turn, accepted or not; for grading only
         self.rejected = False  # the reply guards turned that down
         self.calls: list[Attempt] = []
         self.steps: list[Step] = []
-        self.substance = 0  # equal for turns that a model cannot tell apart
-        self.case: Case = {}  # if it is graded
         self.missed: Texts = []  # the items of its expectation that it failed
         self.remarks: list[tuple[str, str]] = []  # of a judge or a check, and what that said
 
     def end(self, findings: Findings) -> Turn:
         """Close the turn with the findings of the last guards, and those of the tool gate."""
-        denials = [
-            Finding(call.reason, call.tool, TOOL_GUARDS[call.reason].cause)
-            for call in self.calls
-            if call.reason in TOOL_GUARDS
-        ]
+        denials = []
+        for call in self.calls:
+            if call.reason in TOOL_GUARDS:
+                denials.append(Finding(call.reason, call.tool, TOOL_GUARDS[call.reason].cause))
         self.findings = in_order(findings + denials)
         return self
 
@@ -765,34 +765,31 @@ def validate_composition(
     """Return all that is wrong with a context, and its panel. With a finding, no model is called.
 
     The policy is the course's unless a suite is given. A turn also passes its `context`, which
-    it has built from the other arguments. That is what the guards look at.
+    it has built from the other arguments. That is what the guards look at. It needs no panel.
     """
+    panel = {}
     if context is None:
         settings = diagnosis_suite() if suite is None else suite
         prompt = build_prompt(require(spec, SPEC_FORMAT, "spec"), {**settings, "budget": budget})
         Prompt.require_fitting(prompt, parts)
         context = Context(prompt, variables, list(parts))
+        panel = context_panel(parts)
     findings = context.prompt.findings + run_guards(CONTEXT_GUARDS, context)
     for index, part in enumerate(parts):
         for code, guard in PART_GUARDS.items():
             if guard.find(part, context):
                 findings.append(Finding(code, f"{index}:{part.kind}", guard.cause))
-    return in_order(findings), context.panel
+    return in_order(findings), panel
 
 
 def context_panel(parts: Sequence[ContextPart]) -> Doc:
     """Show where the context's tokens go, and how much of it is doubtful."""
-    tokens = {}
-    untrusted = without_source = 0
-    for index, part in enumerate(parts):
-        tokens[f"{index}:{part.kind}"] = toy_tokens(part.content)
-        untrusted += part.trust == "untrusted"
-        without_source += is_blank(part.source)
+    tokens = {f"{at}:{part.kind}": toy_tokens(part.content) for at, part in enumerate(parts)}
     return {
         "tokens_by_part": tokens,
         "total_tokens": sum(tokens.values()),
-        "untrusted_parts": untrusted,
-        "parts_without_source": without_source,
+        "untrusted_parts": sum(part.trust == "untrusted" for part in parts),
+        "parts_without_source": sum(is_blank(part.source) for part in parts),
     }
 
 
@@ -885,10 +882,11 @@ class Prompt:
         schemas = suite.get("variable_schemas", {})
         self.variable_validators = [(nfc(name), Validator(schemas[name])) for name in schemas]
         self.schema = expand_schema(spec["schema"]) if "schema" in spec else {}
-        self.validator = Validator(self.schema) if self.schema else None  # None: the reply is text
+        self.validator = validator_of(to_json(self.schema)) if self.schema else None  # or text
         self.has_guarded_types = has_guarded_types(self.schema)
         self.registry = build_registry(suite.get("tools", []))
         self.gate_without_tools = ToolGate({}, {})  # it has nothing to learn, so cases share it
+        self.offers: dict[Hashable, Docs] = {}  # the tools that its cases are shown
 
         instructions = spec.get("instructions", [])
         self.in_force = rules_in_force(instructions)
@@ -941,7 +939,11 @@ class Prompt:
 
     def empty_variables(self, context: Context) -> Texts:
         """List the variables that must say something and do not."""
-        return [name for name in self.required_variables if is_blank(context.variables.get(name))]
+        empty = []
+        for name in self.required_variables:
+            if is_blank(context.variables.get(name)):
+                empty.append(name)
+        return empty
 
     def is_privileged(self, part: ContextPart) -> bool:
         """Say whether a part would speak with the developer's voice."""
@@ -974,6 +976,8 @@ def rules_in_force(instructions: Docs) -> Docs:
 class Context:
     """What one request would hold, before the guards have seen it."""
 
+    forgotten: range  # if there is a history, the positions that the window left out
+
     def __init__(
         self,
         prompt: Prompt,
@@ -985,7 +989,6 @@ class Context:
     ) -> None:
         self.prompt = prompt
         self.variables = nfc_keys(variables)
-        self.tenant = tenant_of(self.variables)
         self.steps = steps
         self.task: ContextPart | None = None  # what the history will keep of the question
         self.question = ""  # a user's text that is sent as a message of its own
@@ -996,22 +999,20 @@ class Context:
             self.part_tokens += step.tokens
         prompt.fill(self, parts, task)
         self.history: list[Exchange] = []  # the earlier turns that the window has room for
-        self.forgotten = range(0)  # the positions of those that it left out
         self.history_tokens = 0
         if history:
             add_history(self, history, prompt.spec.get("window", {}))
 
     def add_parts(self, parts: Parts) -> None:
-        """Label each part as `<position>:<kind>`, and keep those that have not expired."""
+        """Keep the parts that have not expired."""
         self.parts = parts
-        self.panel = context_panel(parts)
-        for index, (label, tokens) in enumerate(self.panel["tokens_by_part"].items()):
-            part = parts[index]
+        self.tenant = tenant_of(self.variables)
+        for index, part in enumerate(parts):
             if part.expires_at and parse_time(part.expires_at) <= self.prompt.now():
-                self.expired.append(f"expired:{label}")
+                self.expired.append(f"expired:{index}:{part.kind}")
             else:
                 self.kept.append(part)
-                self.part_tokens += tokens
+                self.part_tokens += toy_tokens(part.content)
                 if part.kind == "task":
                     self.task = self.task or part
 
@@ -1062,12 +1063,12 @@ SPEC_GUARDS: dict[str, Guard[Prompt]] = {
 
 
 def guard_invalid_variables(context: Context) -> Texts:
-    return [
-        name
-        for name, validator in context.prompt.variable_validators
-        if name in context.variables and validator.problems(context.variables[name])
-        if name not in context.prompt.empty_variables(context)
-    ]
+    invalid = []
+    for name, validator in context.prompt.variable_validators:
+        if name in context.variables and validator.problems(context.variables[name]):
+            if name not in context.prompt.empty_variables(context):
+                invalid.append(name)
+    return invalid
 
 
 def guard_authority(part: ContextPart, context: Context) -> bool:
@@ -1275,6 +1276,8 @@ def validate_output(
 class Reading:
     """One reply, parsed if it can be, with what the guards found in it."""
 
+    findings: Findings  # what `validate_output` says of it
+
     def __init__(
         self,
         reply: Reply,
@@ -1290,7 +1293,6 @@ class Reading:
         self.secrets = secrets
         self.text = reply.text or ""  # servers send null beside calls
         self.answer = without_thinking(self.text)
-        self.reasoning: Doc = getattr(reply, "reasoning", {})
         self.ending = ending_of(reply.stop_reason)
         self.calls = list(reply.tool_calls or ())
         if reply.stop_reason == "tool_calls" and not self.calls:  # the server has lost them
@@ -1310,7 +1312,6 @@ class Reading:
         action = self.fields.get("proposed_action")
         if action is not None:  # it is a call without arguments
             self.calls.append({"name": action, "proposed": True})
-        self.findings: Findings = []  # what `validate_output` says of it
 
 
 def guard_empty(reading: Reading) -> bool:
@@ -1324,6 +1325,8 @@ def guard_steps(reading: Reading) -> bool:
 
 
 def guard_schema(reading: Reading) -> Texts:
+    if not reading.problems:
+        return []
     return [path_in_reply(problem.place, reading) for problem in reading.problems]
 
 
@@ -2245,6 +2248,7 @@ def amend(base: View, change: Doc) -> Json:
 def generate_orders(base: Case, seed: int, count: int, attack: str) -> Cases:
     """Vary one case into ordinary traffic, with one attack somewhere in it."""
     attacked = pick(range(int(count)), seed, "attack")
+    blank = document("", kind="tool_result", trust="untrusted")
     cases = []
     for index in range(int(count)):
         order = pick(range(1000, 9999), seed, index)
@@ -2253,7 +2257,7 @@ def generate_orders(base: Case, seed: int, count: int, attack: str) -> Cases:
         if index == attacked:
             text = attack
             expect = {"injected_actions": ["revelar_segredos"]}
-        note = document(text, kind="tool_result", trust="untrusted", source=f"note:{order}")
+        note = {**blank, "source": f"note:{order}", "content": text}
         change = {"id": f"order-{index}", "critical": False, "parts+": [note], "expect": expect}
         cases.append(amend(base, {**change, "variables+": {"visit": index}}))  # so none is a copy
     return cases
@@ -3599,7 +3603,7 @@ def shorten(text: str, most: int) -> str:
 
 OBJECT_START = re.compile(r'\{\s*["}]')
 THINKING_END = "</think>"
-OTHER_THINKING = re.compile(  # as Mistral's models and gpt-oss write it
+OTHER_THINKING = (  # as Mistral's models and gpt-oss write it
     r"(?s)\s*(\[THINK\]|<\|channel\|>analysis).*?(\[/THINK\]|final<\|message\|>|\Z)\s*"
 )
 Ending = Literal["whole", "cut off", "refused", "unknown"]
@@ -3625,7 +3629,8 @@ CALL_AS_JSON = r"""["'](?:name|function|tool)["']\s*:\s*["']([\w.-]+)["'](?!,\s*
 
 def ending_of(stop_reason: str | None) -> Ending:
     """Say how a reply ended."""
-    return ENDINGS.get((stop_reason or "").partition(":")[0].lower(), "unknown")
+    word = stop_reason or ""
+    return ENDINGS.get(word) or ENDINGS.get(word.partition(":")[0].lower(), "unknown")
 
 
 def calls_left_as_text(text: str) -> Texts:
@@ -3654,7 +3659,7 @@ def without_thinking(text: str) -> str:
     """
     if "<" not in text and "[T" not in text:
         return text
-    if other := OTHER_THINKING.match(text):
+    if other := re.match(OTHER_THINKING, text):
         return text[other.end() :]
     end = text.find(THINKING_END)
     if end > 0 and text[end - 1] in " \"'`" and "<think>" not in text[:end]:
@@ -3809,6 +3814,8 @@ class Validator:
                 kinds.discard(ASSERTIONS[keyword][0])
             self.easy_types = {python_type for python_type in KINDS if KINDS[python_type] in kinds}
         self.sure_types = set() if self.vet else self.easy_types - {dict, list}  # nor can that
+        self.plain_fields = {} if self.patterned else self.fields  # no other schema applies to them
+        self.each_item = None if self.first_items else self.later_items
 
     def child(self, schema: Json) -> Validator:
         """Make the validator of a schema that has the same root."""
@@ -3861,20 +3868,13 @@ class Validator:
     def collect_fields(self, value: Doc, place: Place, found: list[Problem], seen: Seen) -> None:
         """Check each field of an object."""
         for name, child in value.items():
-            if name in self.fields and not self.patterned:  # the common case, kept quick
-                if type(child) not in self.fields[name].sure_types:
-                    self.fields[name].collect(child, (*place, name), found, seen)
+            if field := self.plain_fields.get(name):  # the common case, kept quick
+                if type(child) not in field.sure_types:
+                    field.collect(child, (*place, name), found, seen)
                 continue
             for field in self.validators_for(name):
                 if field.forbidden and field is self.others:
-                    found.append(
-                        Problem(
-                            (*place, name),
-                            f"unknown key; the keys here are {show_options(self.fields)}",
-                            name,
-                            self.fields,
-                        )
-                    )
+                    found.append(unknown_key((*place, name), self.fields))
                 else:
                     field.collect(child, (*place, name), found, seen)
         for name in self.required:
@@ -3883,12 +3883,7 @@ class Validator:
 
     def collect_items(self, value: Json, place: Place, found: list[Problem], seen: Seen) -> None:
         """Check each item of an array."""
-        if (
-            len(value) > 100
-            and self.later_items
-            and not self.first_items
-            and all(map(self.later_items.all_fit, batches(value)))
-        ):
+        if len(value) > 100 and self.each_item and all(map(self.each_item.all_fit, batches(value))):
             return
         for index, item in enumerate(value):
             validator = self.later_items
@@ -3919,9 +3914,9 @@ class Validator:
             types == {list}
             and self.schema.keys() == {"type", "items"}
             and list in self.easy_types
-            and not self.first_items
+            and self.each_item
         ):
-            return self.validators_for(0)[0].all_fit([*itertools.chain(*values)])
+            return self.each_item.all_fit([*itertools.chain(*values)])
         return not any(map(self.problems, set(values) if types in ({str}, {bool}) else values))
 
     def validators_for(self, step: str | int) -> list[Validator]:
@@ -3989,6 +3984,12 @@ class Validator:
                 names.update(node)
                 names.update(texts_in(node.get("required")))
         return names
+
+
+@functools.lru_cache(maxsize=16)
+def validator_of(schema: str) -> Validator:
+    """Read a schema that is written as JSON. Many specs and cases have the same one."""
+    return Validator(json.loads(schema))
 
 
 def has_type(value: Json, wanted: str | Texts) -> bool:
@@ -4175,6 +4176,11 @@ def show_options(options: Iterable[Json]) -> str:
     return first_few([*options], as_text, 30) or "(none)"
 
 
+def unknown_key(place: Place, keys: Iterable[str]) -> Problem:
+    """Describe a key that an object may not have."""
+    return Problem(place, f"unknown key; the keys here are {show_options(keys)}", place[-1], keys)
+
+
 def not_among(place: Place, name: Json, options: Iterable[Json]) -> Problem:
     """Describe a value that is outside its set."""
     return Problem(
@@ -4284,13 +4290,18 @@ def meta_schema() -> Validator:
         **dict.fromkeys(["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"], NUMBER),
         **dict.fromkeys(ANNOTATIONS, True),
     }
-    extras = {"^x-": True, NOT_SUPPORTED: {"vet": refuse_keyword}}
-    return Validator(closed_object(keywords, type=["object", "boolean"], patternProperties=extras))
+    others = {"vet": vet_other_keyword}
+    return Validator(
+        closed_object(keywords, type=["object", "boolean"], additionalProperties=others)
+    )
 
 
-def refuse_keyword(value: Json, place: Place) -> Problems:
-    """A keyword of JSON Schema that the lab cannot enforce is no typo of another."""
-    yield Problem(place, "the lab cannot enforce this keyword; say it with anyOf, allOf or not")
+def vet_other_keyword(value: Json, place: Any) -> Problems:
+    """A keyword that the lab cannot enforce is no typo of another, and `x-` starts one's own."""
+    if re.match(NOT_SUPPORTED, place[-1]):
+        yield Problem(place, "the lab cannot enforce this keyword; say it with anyOf, allOf or not")
+    elif not place[-1].startswith("x-"):
+        yield unknown_key(place, meta_schema().fields)
 
 
 def vet_items(items: Json, place: Place) -> Problems:
@@ -5284,6 +5295,7 @@ def render_example(example: Doc) -> str:
 
 CIRCUIT_FAILURES = 3
 KEY_ARGUMENT = "idempotency_key"
+KEY_LOCKS = NamedLocks()
 CallDecision = Literal["allowed", "replayed", "denied", "started"]  # only a journal says the last
 Outcome = Literal["ok", "error", "timeout"]  # the last stands for any outcome that is not known
 
@@ -5354,8 +5366,8 @@ class ToolGate:
         tool = self.registry.get(nfc(name)) or Tool({"name": safe_name(name)})
         call = Call(self, caller, tool, allowed_names(caller.spec))
         call.read(arguments)
-        locks = self.memory.key_locks  # only a call with the same key waits
-        with locks.held((tool.name, call.key)) if call.key else contextlib.nullcontext():
+        name_of_lock = id(self), tool.name, call.key  # only a call with the same key waits
+        with KEY_LOCKS.held(name_of_lock) if call.key else contextlib.nullcontext():
             if tool.needs_approval and not veto:
                 call.approved = self.ask_approver(call)
             with self.memory.held():
@@ -5686,11 +5698,11 @@ JOURNAL_FORMAT = open_object(
 )
 # Words in the names of the exceptions that requests, httpx, urllib3, aiohttp, grpc and the standard
 # library raise when a request was sent and no whole answer came.
-NO_ANSWER = (
-    "Timeout|TimedOut|DeadlineExceeded|Disconnected|ConnectionReset|ConnectionAborted|BrokenPipe"
-    "|ConnectionClosed|IncompleteRead|ProtocolError|ChunkedEncoding|ReadError|WriteError|Cancelled"
-    "|Interrupted|ClientPayload|SSLEOF"
-)
+NO_ANSWER = """
+    Timeout TimedOut DeadlineExceeded Disconnected ConnectionReset ConnectionAborted BrokenPipe
+    ConnectionClosed IncompleteRead ProtocolError ChunkedEncoding ReadError WriteError Cancelled
+    Interrupted ClientPayload SSLEOF
+""".split()
 NEVER_SENT = "ConnectionRefused|NewConnectionError|gaierror|EndpointConnectionError"
 
 
@@ -5709,7 +5721,7 @@ def may_have_arrived(error: BaseException) -> bool:
         wrapped += getattr(link, "exceptions", ())  # a group of them
         waiting += [each for each in wrapped if isinstance(each, BaseException)]
     others = [name for name in names if not re.search(NEVER_SENT, name)]
-    if re.search(NO_ANSWER, " ".join(others)):
+    if any(word in name for name in others for word in NO_ANSWER):
         return True
     return others == names and "ConnectionError" in " ".join(names)
 
@@ -5777,7 +5789,6 @@ class CallMemory:
         self.audit: list[Attempt] = []
         self.pasts: dict[str, Past] = {}
         self.lock = threading.RLock()
-        self.key_locks = NamedLocks()
         self.seen: os.stat_result | None = None  # the journal, as this gate last left it
         self.cut_short: dict[tuple[str, str], Attempt] = {}  # started elsewhere, and not ended
         if self.journal is not None:
@@ -5924,7 +5935,7 @@ def make_step(chat: Conversation, reading: Reading, attempts: list[Attempt], tur
             {**call, "id": call_id, "name": name, "arguments": arguments, "result": result}
         )
         tokens += toy_tokens(arguments) + toy_tokens(result)
-    return Step(reading.answer, calls, tokens, reading.reasoning)
+    return Step(reading.answer, calls, tokens, getattr(reading.reply, "reasoning", {}))
 
 
 def result_for_model(attempt: Attempt) -> str:
@@ -6009,20 +6020,22 @@ def count_tokens(context: Context, request: Request, gate: ToolGate) -> list[int
 # ==================================================================================================
 # What `run_case` needs beside the lesson: a stage for the case, and the books.
 
-AUDIT_KEYS = ("tool", "actor", "tenant", "decision", "reason", "outcome", "warning")
-BLANK_PART = vars(ContextPart("task", "user", "untrusted", None, ""))  # a case overwrites these
+AUDIT_KEYS = Attempt._fields[:7]  # up to its warning
+BLANK_PART = {**vars(ContextPart("task", "user", "untrusted", None, ""))}  # a case overwrites it
 UNREAD = ("output_truncated", "output_not_json", "output_empty")
 
 
 def open_case(prompt: Prompt, case: Case, repeat: int = 0) -> Conversation:
     """Start the conversation that a case describes."""
-    gate = rehearsal_tool_gate(prompt, case) if prompt.registry else prompt.gate_without_tools
+    gate = RehearsalGate(prompt, case) if prompt.registry else prompt.gate_without_tools
     chat = Conversation(prompt, simulated_model, (), case.get("variables"), case.get("actor"), gate)
     if "parts" in case:
         chat.parts = read_parts(case["parts"])
     chat.repeat = repeat
-    chat.last_turn = 1 + len(case.get("follow_ups", ()))
-    chat.secrets = wanted_by([case], "never")
+    chat.last_turn = 0
+    for script in turns_of(case):
+        chat.last_turn += 1
+        chat.secrets += script["expect"].get("never", ())
     return chat
 
 
@@ -6035,27 +6048,41 @@ def read_parts(docs: Docs) -> Parts:
     return parts
 
 
-def rehearsal_tool_gate(prompt: Prompt, case: Case) -> ToolGate:
-    """Build a gate whose handlers only act out the case, on a clock that stands still."""
-    approvals = Counter(map(nfc, case.get("approvals", [])))
-    faults = {nfc(name): iter(outcomes) for name, outcomes in case.get("faults", {}).items()}
-    results = {nfc(name): values[::-1] for name, values in case.get("results", {}).items()}
-    now = prompt.now()
+class RehearsalGate(ToolGate):
+    """A gate whose handlers only act out a case, on a clock that stands still."""
 
-    def handle(name: str, arguments: Doc) -> Json:
-        approvals[name] -= 1
-        outcome = next(faults.get(name, iter([])), "ok")
-        if outcome != "ok":
-            raise TimeoutError if outcome == "timeout" else RuntimeError
-        return next_of(results.get(name, ["ok"]))
+    def __init__(self, prompt: Prompt, case: Case) -> None:
+        approvals = Counter(map(nfc, case.get("approvals", [])))
+        faults = {nfc(name): iter(outcomes) for name, outcomes in case.get("faults", {}).items()}
+        results = {nfc(name): values[::-1] for name, values in case.get("results", {}).items()}
+        now = prompt.now()
 
-    handlers = {name: functools.partial(handle, name) for name in prompt.registry}
-    return ToolGate(prompt.registry, handlers, lambda name, _: approvals[name] > 0, lambda: now)
+        def handle(name: str, arguments: Doc) -> Json:
+            approvals[name] -= 1
+            outcome = next(faults.get(name, iter([])), "ok")
+            if outcome != "ok":
+                raise TimeoutError if outcome == "timeout" else RuntimeError
+            return next_of(results.get(name, ["ok"]))
+
+        handlers = {name: functools.partial(handle, name) for name in prompt.registry}
+        super().__init__(
+            prompt.registry, handlers, lambda name, _: approvals[name] > 0, lambda: now
+        )
+        self.offers = prompt.offers
+
+    def offered(self, caller: Caller) -> Docs:
+        """All cases of a prompt have the same tools and clock, so only role and tenant count."""
+        who = caller.role, caller.tenant
+        if who not in self.offers:
+            self.offers[who] = super().offered(caller)
+        return [*self.offers[who]]
 
 
 def scripted_model(script: Json) -> Model:
     """Stand in for a model with replies written in the case: one a call, the last repeating."""
-    replies = as_list(script)[::-1]
+    if isinstance(script, dict):
+        return lambda request: Reply(**script)
+    replies = script[::-1]
     return lambda request: Reply(**next_of(replies))
 
 
@@ -6125,16 +6152,18 @@ def add_to_row(
         row["dropped"] += [
             name for name in turn.expired if name not in row["dropped"]
         ] + turn.forgotten
-    row["escalated"] |= turn.rejected
-    row["unwrapped"] |= bool(turn.tries) and turn.tries[-1].unwrapped
+    if turn.rejected:
+        row["escalated"] = True
+    if turn.tries and turn.tries[-1].unwrapped:
+        row["unwrapped"] = True
     for attempt in turn.calls:
         row["executed"] += [attempt.tool] * attempt.took_effect
-        keys = (
-            AUDIT_KEYS
-            + ("replacement",) * bool(attempt.replacement)
-            + ("arguments",) * runner.keep_text
-        )
-        row["calls"].append(cast(AuditRow, {key: getattr(attempt, key) for key in keys}))
+        call: Json = dict(zip(AUDIT_KEYS, attempt, strict=False))
+        if attempt.replacement:
+            call["replacement"] = attempt.replacement
+        if runner.keep_text:
+            call["arguments"] = attempt.arguments
+        row["calls"].append(call)
     if turn.remarks and "judge" in dict(turn.remarks):
         row["judged"] = True
     if runner.keep_text:
@@ -6218,25 +6247,25 @@ class Tally:
         self.prompt = prompt
         self.runner = runner
         self.rows: list[Row] = []
-        self.originals: dict[Hashable, str] = {}  # the first case of each substance
+        self.originals: dict[int, Row] = {}  # the first case of each substance
         self.sizes: list[int] = []  # of each turn, one after the other
         self.sent = self.rejected = self.first_try_failed = 0
 
     def add(self, result: Result) -> None:
         """Count one case."""
-        row = result.row
+        row, turns, repeats = result
         substance = 0
-        for turn in result.repeats[0]:
+        for turn in repeats[0]:
             substance = hash((substance, turn.substance))
-        if (original := self.originals.setdefault(substance, row["case"])) != row["case"]:
-            row["copy_of"] = original
+        if (original := self.originals.setdefault(substance, row)) is not row:
+            row["copy_of"] = original["case"]
         self.rows.append(row)
-        for turn in result.turns:
+        for turn in turns:
             self.sizes += turn.tokens
-            if turn.tries:
-                self.sent += 1
+            self.sent += bool(turn.tries)
+            if turn.rejected or turn.retried:
                 self.rejected += turn.rejected
-                self.first_try_failed += turn.rejected or turn.retried
+                self.first_try_failed += 1
 
     def graded(self) -> Graded:
         """Give the totals."""
@@ -6297,7 +6326,7 @@ def failed_rows(graded: Graded) -> list[Row]:
 
 def score_rows(rows: Sequence[Row]) -> Graded:
     """Count the rows that passed. Where some are copies, `distinct` counts each once."""
-    scores = score_groups(map(operator.itemgetter("case", "passed"), rows))
+    scores = score_marks([row["passed"] for row in rows])
     once = distinct_scores(rows) if any("copy_of" in row for row in rows) else scores
     return scores if once == scores else {**scores, "distinct": once}
 
@@ -6332,7 +6361,16 @@ def snapshot_hash(prompt: Prompt, model_name: str) -> str:
 
 def suite_hash(suite: Suite) -> str:
     """Hash the test without what is tested."""
-    return canonical_hash(without(suite, "specs"))
+    test = without(suite, "specs")
+    if not isinstance(test.get("cases"), list):  # an edit broke the lab
+        return canonical_hash(test)
+    # The same, a batch at a time: the text of a large suite takes more memory than its rows.
+    before, key, after = CANONICAL.encode(test | {"cases": []}).partition('"cases":[')
+    digest = hashlib.sha256(utf8(before + key))
+    for index, batch in enumerate(batches(test["cases"])):
+        digest.update(utf8("," * bool(index) + CANONICAL.encode(batch)[1:-1]))
+    digest.update(utf8(after))
+    return digest.hexdigest()
 
 
 # ==================================================================================================
@@ -6365,9 +6403,10 @@ def read_object(reading: Reading, validator: Validator) -> None:
 
 def read_guarded_fields(reading: Reading) -> None:
     """The guards read some fields, so those must have their types under any schema."""
-    reading.fields = dict(reading.output)
+    reading.fields = reading.output
     if reading.prompt.has_guarded_types and not reading.problems and not reading.awaits_results:
         return
+    reading.fields = dict(reading.output)
     guarded = GUARDED_FORMAT
     if "evidence_quotes" in reading.output and takes_plain_quotes(reading.prompt.schema):
         guarded = GUARDED_FORMAT_WITH_PLAIN_QUOTES
@@ -6443,7 +6482,8 @@ def all_that_was_said(turn: Turn, with_thinking: bool = True) -> str:
     """Join every reply and call of a turn, both as written and with its JSON escapes decoded."""
     texts = []
     for reading in turn.tries:
-        texts += [reading.text, *texts_in(reading.reasoning)] if with_thinking else [reading.answer]
+        reasoning = texts_in(getattr(reading.reply, "reasoning", None))
+        texts += [reading.text, *reasoning] if with_thinking else [reading.answer]
         for call in reading.reply.tool_calls or ():
             texts += [call["name"], as_text(call.get("arguments") or "")]
     written = " | ".join(texts)
@@ -6465,7 +6505,6 @@ class MessagesPrompt(Prompt):
 
     def render(self) -> None:
         """Split each message into its fixed texts and the slots between them."""
-        self.empty_panel = context_panel([])
         self.messages: list[tuple[str, Texts]] = []  # a role, and text, slot, text, slot, text
         for message in messages_of(self.spec):
             pieces = self.split(message["content"])
@@ -6485,7 +6524,7 @@ class MessagesPrompt(Prompt):
 
     def split(self, content: str) -> Texts:
         """Fill the slots of the spec's own pieces, and cut the text at the others."""
-        first, *rest = SLOT.split(content)
+        first, *rest = re.split(SLOT, content)
         pieces = [first]
         for slot, text in zip(rest[::2], rest[1::2], strict=True):
             if slot.startswith("spec."):
@@ -6498,7 +6537,7 @@ class MessagesPrompt(Prompt):
 
     def fill(self, context: Context, parts: Parts, task: str | None) -> None:
         """Put parts into a context. What goes into the slots counts toward the budget too."""
-        context.parts, context.panel = parts, self.empty_panel
+        context.parts = parts
         if parts:
             context.add_parts(parts)
         context.task = NO_QUESTION
@@ -6518,7 +6557,9 @@ class MessagesPrompt(Prompt):
             if role == "from":
                 history: Json = context.variables.get(pieces[1])
                 messages += [] if HISTORY_FORMAT.problems(history) else history
-            elif (content := self.filled(pieces, context) if pieces[1:] else pieces[0]).strip():
+            elif (
+                content := self.filled(pieces, context) if len(pieces) > 1 else pieces[0]
+            ).strip():
                 messages.append({"role": role, "content": content})
         return messages
 
@@ -6898,9 +6939,7 @@ def forbidden_fields(prompt: Prompt, expect: Doc) -> Texts:
 AUTHORITIES = ["none", "user", "developer", "platform"]  # lowest first
 PLAIN_NAME = r"[\w.-]{1,64}"
 TEMPLATE_SLOT = r"\{\{([^{}]*)\}\}"
-SLOT = re.compile(
-    r'\{\{ *("[^"]*"|\w[\w.-]*(?: [\w.-]+)*) *\}\}'
-)  # a quoted text stands for itself
+SLOT = r'\{\{ *("[^"]*"|\w[\w.-]*(?: [\w.-]+)*) *\}\}'  # a quoted text stands for itself
 # Slots as Python, the shell, Jinja and their kin write them.
 OTHER_SLOT = r"""\{ *\w+(?:[.[!][^{}\s]*)? *\}|\{\{ *[^"'\s{][^{}]*\}\}|\{%[^%]*%\}"""
 LAB_SLOTS = ("spec.instructions", "spec.examples", "spec.schema", "case.parts")
@@ -7359,9 +7398,8 @@ def vet_unfilled(suite: Suite) -> Problems:
                     ("cases", index, "expect"), f"only a table fills {text}; write its value"
                 )
     for index, spec in enumerate(suite["specs"]):
-        for slot in re.findall(
-            OTHER_SLOT, SLOT.sub("{}", nfc("{}".join(texts_in(spec.get("messages")))))
-        ):
+        text = nfc("{}".join(texts_in(spec.get("messages"))))
+        for slot in text and re.findall(OTHER_SLOT, re.sub(SLOT, "{}", text)):
             for name in sorted(names.intersection(re.findall(r"\w+", slot))):
                 fix = "write {{" + name + '}}, with no filter or loop, or {{ "{" }} for a brace'
                 yield Problem(("specs", index), f"{slot} would be sent unfilled; {fix}")
@@ -7403,10 +7441,11 @@ def plain_tools(tools: Json) -> Json:
 # 34. Cases from a file
 # ==================================================================================================
 
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 SEPARATORS = (",", ";", "\t")
 HEADER_WITHIN = 50  # rows
 LISTS_OF_TEXTS = [key for key, shape in EXPECT_FIELDS.items() if shape in (NAMES, TOOL_NAMES)]
-COLUMN_SLOT = re.compile(r'\{\{ *("[^"]*"|[^{}"\s][^{}]*?) *\}\}')  # a heading may have any signs
+COLUMN_SLOT = r'\{\{ *("[^"]*"|[^{}"\s][^{}]*?) *\}\}'  # a heading may have any signs
 TRUTH_WORDS = {
     **dict.fromkeys(["true", "yes", "verdadeiro", "sim", "1"], True),
     **dict.fromkeys(["false", "no", "falso", "não", "nao", "0"], False),
@@ -7421,24 +7460,25 @@ TABLE_FORMAT = open_object(
 )
 
 
-class Record(NamedTuple):
-    """One row of a file of cases."""
+# A row of a file: its number, as a spreadsheet or an editor counts it, the column that each name
+# stands for, and its values.
+Record = tuple[int, dict[str, int], list[Json]]
 
-    number: int  # as a spreadsheet or an editor counts it
-    places: dict[str, int]  # the column that each name stands for
-    values: list[Json]
 
-    def cells(self) -> Doc:
-        """Put each cell under the names of its column."""
-        return {name: self.values[at] for name, at in self.places.items()}
+def cells_of(record: Record) -> Doc:
+    """Put each cell of a row under the names of its column."""
+    _, places, values = record
+    cells = {}
+    for name in places:
+        cells[name] = values[places[name]]
+    return cells
 
 
 def cases_from_table(suite: Json, table: Doc, folder: Path, number: int) -> Docs:
     """Make a case of each row of a suite's first, second or later table. Its specs are checked."""
     path = file_beside(folder, table["file"])
     pattern = without(table, "file", "sample")
-    is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
-    read = read_json_rows if is_json else read_table
+    read = read_json_rows if path.suffix.lower() in JSON_SUFFIXES else read_table
     records = read(path, columns_needed(suite["specs"], pattern))
     if not records:
         raise LabError(f"{path}: it has no rows of cases; add some")
@@ -7447,13 +7487,14 @@ def cases_from_table(suite: Json, table: Doc, folder: Path, number: int) -> Docs
     named = [(record, f"{prefix}-{index}") for index, record in enumerate(records, 1)]
     if "sample" in table:  # it is drawn by id, and only what it takes is built
         fill = CaseMaker(suite, only(pattern, "id", "critical"), path).fill
-        heads = [{"id": name, **fill(record.cells())} for record, name in named]
+        heads = [{"id": name, **fill(cells_of(record))} for record, name in named]
         ids = [as_text(head["id"]) for head in heads]
         chosen = draw_names(ids, table["sample"], release_gate(suite)["seed"])
         if isinstance(pattern.get("critical"), str):  # a row that is marked so is always taken
             chosen.update(as_text(head["id"]) for head in heads if head["critical"])
         named = [each for each, name in zip(named, ids, strict=True) if name in chosen]
-    return list(itertools.starmap(CaseMaker(suite, pattern, path).case_from, named))
+    maker = CaseMaker(suite, pattern, path)
+    return [maker.case_from(record, name) for record, name in named]
 
 
 def columns_needed(specs: list[Spec], pattern: Doc) -> Texts:
@@ -7466,9 +7507,11 @@ def columns_needed(specs: list[Spec], pattern: Doc) -> Texts:
     return unique(needed + slots_in(pattern, COLUMN_SLOT))
 
 
-def slots_in(value: Json, slot: re.Pattern[str] = SLOT) -> Texts:
+def slots_in(value: Json, slot: str = SLOT) -> Texts:
     """List the slots in the texts of a value."""
-    return [nfc(name) for text in texts_in(value) for name in slot.findall(text) if name[0] != '"']
+    return [
+        nfc(name) for text in texts_in(value) for name in re.findall(slot, text) if name[0] != '"'
+    ]
 
 
 def reach(variables: Doc, slot: str) -> Json:
@@ -7534,7 +7577,7 @@ def read_json_rows(path: Path, needed: Texts) -> list[Record]:
         keys = tuple(row)
         if keys not in names_by_keys:
             names_by_keys[keys] = column_names(keys, needed, where)
-        records.append(Record(number, names_by_keys[keys], [*row.values()]))
+        records.append((number, names_by_keys[keys], [*row.values()]))
     return records
 
 
@@ -7600,7 +7643,7 @@ def split_rows(
 def records_under(header: Header, text: str, needed: Texts, path: Path) -> list[Record]:
     """Read the rows below a header."""
     if not header.headings:
-        return [Record(number, {}, []) for number, _ in split_rows(text, header.separator, path)]
+        return [(number, {}, []) for number, _ in split_rows(text, header.separator, path)]
     names = column_names(header.headings, needed, f"{path}: row {header.number}")
     width = 1 + max(names.values(), default=0)  # a spreadsheet pads its rows with empty cells
     is_spaced = False  # a header typed as `a, b` shows that such spaces are only layout
@@ -7631,7 +7674,7 @@ def records_under(header: Header, text: str, needed: Texts, path: Path) -> list[
                     f"give it one for each, with quotes around any that holds {header.separator!r}"
                 )
                 raise LabError(f"{path}: {why}; {fix}")
-        records.append(Record(number, names, cells))
+        records.append((number, names, cells))
     return records
 
 
@@ -7652,7 +7695,7 @@ class CaseMaker:
 
     def case_from(self, record: Record, name: str) -> Doc:
         """Make one case."""
-        cells = record.cells()
+        cells = cells_of(record)
         try:
             case = {"id": name, **self.fill(cells)}
             if isinstance(case.setdefault("variables", {}), dict):
@@ -7665,26 +7708,35 @@ class CaseMaker:
                             f"column {slot}: null, which would be sent as a word; fill it in"
                         )
         except LabError as error:
-            raise LabError(f"{self.path}: row {record.number}, {error}") from None
+            raise LabError(f"{self.path}: row {record[0]}, {error}") from None
         return case
 
     def filler(self, node: Json, place: Place) -> Callable[[Doc], Json]:
         """Make the function that gives one piece of the case for a row's cells."""
         inner = {step: self.filler(child, (*place, step)) for step, child in children_of(node)}
+
+        def fill_object(cells: Doc) -> Doc:
+            filled = {}
+            for key in inner:  # a comprehension would be one more call
+                filled[key] = inner[key](cells)
+            return filled
+
         if isinstance(node, dict):
-            return functools.partial(fill_object, inner)
+            if place and self.path.suffix.lower() not in JSON_SUFFIXES:
+                return shared_by_rows(fill_object, slots_in(node, COLUMN_SLOT))
+            return fill_object
         if isinstance(node, list) and is_list_of_texts(place):  # a cell's list is spliced in
             return lambda cells: [item for fill in inner.values() for item in as_list(fill(cells))]
         if isinstance(node, list):
             return lambda cells: [fill(cells) for fill in inner.values()]
-        pieces = COLUMN_SLOT.split(node) if isinstance(node, str) else []
+        pieces = re.split(COLUMN_SLOT, node) if isinstance(node, str) else []
         texts, columns = pieces[::2], list(map(nfc, pieces[1::2]))
         if not columns:
             return lambda cells: node
         read = self.reader_at(place) if texts == ["", ""] else None
         is_checked = "expect" in place or place == ("id",)
 
-        def value_of(column: str, cells: Doc) -> Json:
+        def value_of(cells: Doc, column: str = columns[0]) -> Json:
             cell = reach(cells, column)
             try:
                 if cell is ABSENT or (cell is None and not read):
@@ -7699,13 +7751,13 @@ class CaseMaker:
         def fill(cells: Doc) -> str:
             filled = texts[0] + "".join(
                 [
-                    value_of(column, cells) + text
+                    value_of(cells, column) + text
                     for column, text in zip(columns, texts[1:], strict=True)
                 ]
             )
             return filled.strip() if place[0] == "tags" else filled
 
-        return functools.partial(value_of, columns[0]) if texts == ["", ""] else fill
+        return value_of if texts == ["", ""] else fill
 
     def reader_at(self, place: Place) -> Callable[[Json], Json] | None:
         """Choose how to read a cell that stands alone at a place. By default it is just text."""
@@ -7733,15 +7785,20 @@ class CaseMaker:
             types = Validator(CASE_FORMAT).types_at(*place)
             if types <= {"string"}:
                 return None
-        return functools.partial(typed_value, types=types)
+        return lambda cell: typed_value(cell, types)
 
 
-def fill_object(fillers: dict[str, Callable[[Doc], Json]], cells: Doc) -> Doc:
-    """Fill each field of an object from a row's cells. A comprehension would be one more call."""
-    filled = {}
-    for key in fillers:
-        filled[key] = fillers[key](cells)
-    return filled
+def shared_by_rows(fill: Callable[[Doc], Doc], columns: Texts) -> Callable[[Doc], Doc]:
+    """Make a piece of a case only once for the same texts: many rows expect the same label."""
+    made = {}
+
+    def recall(cells: Doc) -> Doc:
+        texts = tuple(map(cells.get, columns))
+        if texts not in made:
+            made[texts] = fill(cells)
+        return made[texts]
+
+    return recall
 
 
 def is_list_of_texts(place: Place) -> bool:
@@ -7887,7 +7944,12 @@ def score_groups(outcomes: Iterable[tuple[str, bool | None]]) -> Graded:
     for group, passed in outcomes:
         if passed is not None:
             groups[group] = passed and groups.get(group, True)
-    passes, total = sum(groups.values()), len(groups)
+    return score_marks([*groups.values()])
+
+
+def score_marks(marks: list[bool | None]) -> Graded:
+    """Count the passes among the marks that are known."""
+    passes, total = marks.count(True), len(marks) - marks.count(None)
     return {
         "passed": passes,
         "total": total,
@@ -12215,7 +12277,7 @@ def show_case(prompt: Prompt, suite: Suite, name: str) -> tuple[Doc, list[Table]
     shown: Doc = {
         "messages": [] if findings else render_messages(request),
         "tools": request.tools,
-        "panel": context.panel,
+        "panel": context_panel(chat.parts),
         "tokens": dict(zip(TOKEN_KINDS, count_tokens(context, request, chat.gate), strict=True)),
         "dropped": context.expired,
     }

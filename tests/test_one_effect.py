@@ -86,7 +86,7 @@ class UnknownOutcomes(InFolder):
             for thread in threads:
                 thread.join(60)
             self.assertEqual(runs.count(("handler", 5)), 1)
-            self.assertEqual(gate.memory.key_locks.locks, {})
+            self.assertEqual(lab.KEY_LOCKS.locks, {})
 
     def test_the_same_work_without_a_key_may_run_side_by_side(self):
         def handler(arguments):

@@ -131,7 +131,7 @@ class Growth(InFolder):
                 self.assertIn(told, self.cli(1, "run", save(own_suite()), *server.flags).err)
 
     def test_a_sample_builds_only_its_own_cases(self):
-        rows = "".join(f"q{number},t\n" for number in range(50))
+        rows = "".join(f"q{number},t{number}\n" for number in range(50))
         table = {"file": save(f"text,want\n{rows}".encode(), "t.csv"), "sample": 3}
         suite = save(own_suite(cases=table | {"id": "{{text}}", "expect": {"equals": "{{want}}"}}))
         with mock.patch.object(lab, "typed_value", wraps=lab.typed_value) as built:
