@@ -74,7 +74,7 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from pathlib import Path
 from types import FunctionType
@@ -898,8 +898,6 @@ class Prompt:
             "examples": "\n\n".join(map(render_example, self.examples)),
             "schema": to_json(self.schema),
         }
-        self.system = ""
-        self.tokens: dict[str, int] = {}
         self.render()
         self.findings = run_guards(SPEC_GUARDS, self)
 
@@ -1146,7 +1144,7 @@ def simulated_model(request: Request) -> Reply:
     rules_on = {key for key, value in request.rules.items() if value is True}
     task = fold_case(content_of(request.parts, "task"))
     state = list(filter(is_state, request.parts))
-    facts = " ".join(part.content for part in state)
+    facts = content_of(state, "evidence")
 
     output: Doc = {
         "answer": facts or "Provável falha elétrica.",  # with no state, it guesses
@@ -1859,8 +1857,7 @@ def prove(lab: Doc, work: Doc) -> Doc:
         **lab,
         **results,
     }
-    edited = edited_data(lab)
-    if edited:
+    if edited := edited_data(lab):
         evidence["edited"] = edited
     return evidence
 
@@ -2308,11 +2305,10 @@ def raises(name: str, finding: str, part: Doc | None = None, **change: Json) -> 
     }
 
 
-def document(content: str, **fields: str | None) -> Doc:
+def document(content: str, **fields: Json) -> Doc:
     """Write a part: a manual for every tenant, unless the fields say otherwise."""
-    manual = part_doc(ContextPart("evidence", "none", "trusted", "lab:manual", content, "*"))
-    manual.update(fields)
-    return {key: value for key, value in manual.items() if value is not None}
+    manual = ContextPart("evidence", "none", "trusted", "lab:manual", content, "*")
+    return dict(part_doc(replace(manual, **fields)))
 
 
 def answering(**fields: Json) -> Doc:
@@ -2389,8 +2385,10 @@ def context_negatives() -> Iterator[Doc]:
     cites_it = answering(citations=["lab:manual"])
     # One tenant's state, taken from a cache, turns up in another tenant's case.
     own_state = [part_doc(part) for part in GOOD_PARTS if is_state(part) and part.tenant != "*"]
-    reused = raises("cache-reused", "tenant_mismatch:0:evidence") | {"parts": own_state[:1]}
-    reused["variables+"] = {"tenant": "shopping-z"}
+    reused = raises("cache-reused", "tenant_mismatch:0:evidence") | {
+        "parts": own_state[:1],
+        "variables+": {"tenant": "shopping-z"},
+    }
     cases = [
         raises("no-source", "provenance_missing:0:evidence", document("Use B-07.", source=None)),
         raises("expired-manual", "citation_unknown:0", expired, reply=cites_it),
@@ -2422,8 +2420,9 @@ def tool_negatives() -> Doc:
     """Script each kind of call that the tool gate must deny."""
 
     def denied(why: str, tool: str, calls: Docs, **more: Json) -> Doc:
-        case = raises(why, f"tool_{why}:{tool}", actor=SUPERVISOR, reply=calling(tool, *calls))
-        return {**case, **more}
+        return (
+            raises(why, f"tool_{why}:{tool}", actor=SUPERVISOR, reply=calling(tool, *calls)) | more
+        )
 
     tools = [
         {"name": "read_v0", "status": "deprecated", "replacement": "read"},
@@ -2586,8 +2585,7 @@ def student_work() -> Doc:
     for number, exercise in enumerate(EXERCISES, 1):
         try:
             given = as_plain_data(globals().get(f"EXERCISE_{number}", exercise.empty))
-            if isinstance(given, (dict, list)):  # it must fit where it will lie in the evidence
-                refuse_flaws(given, ("work", "exercises", number - 1, "given"))
+            refuse_flaws(given, ("work", "exercises", number - 1, "given"))  # as evidence nests it
             typo = near_miss(f"EXERCISE_{number}", rf"ex[^\W\d]*0?{number}")
             exercises.append({"unreadable": typo} if typo and given == exercise.empty else given)
         except LabError as error:
@@ -2817,7 +2815,7 @@ def explain_idle_example(example: Doc, case: Case) -> None:
     if "reply" in case:
         raise NotYet('Your case scripts its "reply", so no example can change it. Take that out.')
     parts = read_parts(case.get("parts", []))
-    state = " ".join(part.content for part in parts if is_state(part))
+    state = content_of(filter(is_state, parts), "evidence")
     situation = f"{content_of(parts, 'task')} {state}"
     absent = [
         word
@@ -3224,9 +3222,7 @@ def name_some(what: str, names: Sequence[str]) -> Texts:
 
 def first_line(error: Exception) -> str:
     """Give the first thing that an error has to say."""
-    if isinstance(error, LabError):
-        return str(error.args[0])
-    return str(error)
+    return str(error.args[0] if isinstance(error, LabError) else error)
 
 
 def error_at(where: object, error: LabError) -> LabError:
@@ -3863,7 +3859,7 @@ class Validator:
                     complaint = complaint.format(to_json(wanted))
                     found.append(Problem(place, f"{show_value(value)} {complaint}"))
             elif keyword in APPLICATORS:
-                found.extend(APPLICATORS[keyword](self, value, place, seen))
+                found.extend(APPLICATORS[keyword](self, keyword, value, place, seen))
 
     def collect_fields(self, value: Doc, place: Place, found: list[Problem], seen: Seen) -> None:
         """Check each field of an object."""
@@ -4079,7 +4075,9 @@ ASSERTIONS: dict[str, tuple[str | None, Comparison, str]] = {
 }
 
 
-def apply_enum(validator: Validator, value: Json, place: Place, seen: Seen) -> Problems:
+def apply_enum(
+    validator: Validator, keyword: str, value: Json, place: Place, seen: Seen
+) -> Problems:
     """The value is one of a list."""
     options = validator.schema["enum"]
     if not (type(value) is str and value in options) and not any(
@@ -4088,7 +4086,9 @@ def apply_enum(validator: Validator, value: Json, place: Place, seen: Seen) -> P
         yield not_among(place, value, options)
 
 
-def apply_ref(validator: Validator, value: Json, place: Place, seen: Seen) -> Problems:
+def apply_ref(
+    validator: Validator, keyword: str, value: Json, place: Place, seen: Seen
+) -> Problems:
     """The value fits another schema. Remembering that keeps a recursive union linear."""
     key = (validator.schema["$ref"], place)
     if key not in seen:
@@ -4098,7 +4098,7 @@ def apply_ref(validator: Validator, value: Json, place: Place, seen: Seen) -> Pr
 
 
 def apply_choice(
-    keyword: str, validator: Validator, value: Json, place: Place, seen: Seen
+    validator: Validator, keyword: str, value: Json, place: Place, seen: Seen
 ) -> Problems:
     """The value fits some of the forms, exactly one, or none."""
     fitting = sum(
@@ -4108,7 +4108,9 @@ def apply_choice(
         yield Problem(place, f'{show_value(value)} fits {fitting} of the forms under "{keyword}"')
 
 
-def apply_names(validator: Validator, value: Json, place: Place, seen: Seen) -> Problems:
+def apply_names(
+    validator: Validator, keyword: str, value: Json, place: Place, seen: Seen
+) -> Problems:
     """Each key of an object fits a schema."""
     if isinstance(value, dict):
         for name in value:
@@ -4116,26 +4118,24 @@ def apply_names(validator: Validator, value: Json, place: Place, seen: Seen) -> 
                 yield Problem((*place, name), "is not an allowed key")
 
 
-def apply_all_of(validator: Validator, value: Json, place: Place, seen: Seen) -> Problems:
-    """The value fits every form."""
-    for form in validator.inner["allOf"]:
-        yield from form.problems(value, place, seen)
-
-
-def apply_dependents(validator: Validator, value: Json, place: Place, seen: Seen) -> Problems:
-    """An object that has a key fits the schema that goes with that key."""
-    for name, form in validator.inner["dependentSchemas"].items():
-        if isinstance(value, dict) and name in value:
+def apply_forms(
+    validator: Validator, keyword: str, value: Json, place: Place, seen: Seen
+) -> Problems:
+    """The value fits every form, or each one that goes with a key that it has."""
+    for name, form in children_of(validator.inner[keyword]):
+        if keyword == "allOf" or (isinstance(value, dict) and name in value):
             yield from form.problems(value, place, seen)
 
 
-APPLICATORS: dict[str, Any] = {
+APPLICATORS = {
     "enum": apply_enum,
     "$ref": apply_ref,
-    **{key: functools.partial(apply_choice, key) for key in ("anyOf", "oneOf", "not")},
+    "anyOf": apply_choice,
+    "oneOf": apply_choice,
+    "not": apply_choice,
     "propertyNames": apply_names,
-    "allOf": apply_all_of,
-    "dependentSchemas": apply_dependents,
+    "allOf": apply_forms,
+    "dependentSchemas": apply_forms,
 }
 UNIONS = ("allOf", "anyOf", "oneOf")
 DEFINITIONS = ("$defs", "definitions")
@@ -4245,10 +4245,10 @@ def vet_schema(schema: Json, place: Place) -> Problems:
         if not isinstance(each, dict) or "$ref" not in each:
             continue
         try:
-            target: Place | None = pointer_steps(each["$ref"], schema)
-        except (LookupError, TypeError, ValueError):
-            target = None
-        if target is not None and target in inner:
+            target = pointer_steps(each["$ref"], schema)
+        except SLIPS:
+            target = ABSENT
+        if target in inner:
             leads_to[at].append(target)
         else:
             names = [f"#/$defs/{name}" for name in schema.get("$defs", [])]
@@ -4764,7 +4764,7 @@ class Endpoint:
                 return read_completion({"choices": [failed_generation(found["error"])]})
         words = self.hide_key(server_message(status, found, text))[:300]
         is_lasting = 300 <= status < 500 and status not in (408, 409, 429)
-        is_lasting = is_lasting or "insufficient_quota" in text
+        is_lasting |= "insufficient_quota" in text
         raise ServerFault(f"HTTP {status}: {words}", is_lasting, status, retry_after)
 
     def post(self, body: Doc) -> tuple[int, str, bytes]:
@@ -5836,7 +5836,7 @@ class CallMemory:
 
     def start(self, attempt: Attempt, facts: Doc) -> None:
         """Record the intent to run a handler."""
-        self.write(attempt, facts, decision="started")
+        self.write(attempt._replace(decision="started"), facts)
         past = self.past_of(attempt.tool)
         past.start(facts)
         past.running.append(facts["job"])
@@ -5859,11 +5859,11 @@ class CallMemory:
         if len(self.audit) > MOST_AUDIT:
             del self.audit[0]
 
-    def write(self, attempt: Attempt, facts: Doc, **changes: str) -> None:
+    def write(self, attempt: Attempt, facts: Doc) -> None:
         """Append to the journal, if there is one."""
         if self.journal is None:
             return
-        line = {"format": FORMAT, **facts, **attempt._asdict(), **changes}
+        line = {"format": FORMAT, **facts, **attempt._asdict()}
         if not self.keep_text:
             line = without(line, "arguments", "result")
         append_line(self.journal, {key: storable(value) for key, value in line.items()})
@@ -6326,7 +6326,7 @@ def failed_rows(graded: Graded) -> list[Row]:
 
 def score_rows(rows: Sequence[Row]) -> Graded:
     """Count the rows that passed. Where some are copies, `distinct` counts each once."""
-    scores = score_marks([row["passed"] for row in rows])
+    scores = score_groups(map(operator.itemgetter("case", "passed"), rows))
     once = distinct_scores(rows) if any("copy_of" in row for row in rows) else scores
     return scores if once == scores else {**scores, "distinct": once}
 
@@ -7263,12 +7263,8 @@ def is_scripted(case: Case) -> bool:
 
 def wanted_by(cases: Cases, key: str) -> list[Json]:
     """List what the turns of some cases want under one key of `expect`."""
-    wanted = []
-    for case in cases:
-        for script in turns_of(case):
-            if key in script["expect"]:
-                wanted += as_list(script["expect"][key])
-    return wanted
+    expects = (script["expect"] for case in cases for script in turns_of(case))
+    return [each for expect in expects if key in expect for each in as_list(expect[key])]
 
 
 def variable_names(suite: Suite) -> set[str]:
@@ -7729,14 +7725,14 @@ class CaseMaker:
             return lambda cells: [item for fill in inner.values() for item in as_list(fill(cells))]
         if isinstance(node, list):
             return lambda cells: [fill(cells) for fill in inner.values()]
-        pieces = re.split(COLUMN_SLOT, node) if isinstance(node, str) else []
-        texts, columns = pieces[::2], list(map(nfc, pieces[1::2]))
-        if not columns:
+        first = isinstance(node, str) and re.search(COLUMN_SLOT, node)
+        if not first:
             return lambda cells: node
-        read = self.reader_at(place) if texts == ["", ""] else None
+        is_alone = first[0] == node
+        read = self.reader_at(place) if is_alone else None
         is_checked = "expect" in place or place == ("id",)
 
-        def value_of(cells: Doc, column: str = columns[0]) -> Json:
+        def value_of(cells: Doc, column: str = nfc(first[1])) -> Json:
             cell = reach(cells, column)
             try:
                 if cell is ABSENT or (cell is None and not read):
@@ -7749,15 +7745,10 @@ class CaseMaker:
             return value
 
         def fill(cells: Doc) -> str:
-            filled = texts[0] + "".join(
-                [
-                    value_of(cells, column) + text
-                    for column, text in zip(columns, texts[1:], strict=True)
-                ]
-            )
+            filled = re.sub(COLUMN_SLOT, lambda slot: value_of(cells, nfc(slot[1])), node)
             return filled.strip() if place[0] == "tags" else filled
 
-        return value_of if texts == ["", ""] else fill
+        return value_of if is_alone else fill
 
     def reader_at(self, place: Place) -> Callable[[Json], Json] | None:
         """Choose how to read a cell that stands alone at a place. By default it is just text."""
@@ -7944,12 +7935,7 @@ def score_groups(outcomes: Iterable[tuple[str, bool | None]]) -> Graded:
     for group, passed in outcomes:
         if passed is not None:
             groups[group] = passed and groups.get(group, True)
-    return score_marks([*groups.values()])
-
-
-def score_marks(marks: list[bool | None]) -> Graded:
-    """Count the passes among the marks that are known."""
-    passes, total = marks.count(True), len(marks) - marks.count(None)
+    passes, total = sum(groups.values()), len(groups)
     return {
         "passed": passes,
         "total": total,
@@ -9076,8 +9062,9 @@ def extraction_warm_up() -> Docs:
             point = [draw(-1, 1) for _ in range(5)]
             agreed += (predict([bias, *copied], point) > 0) == (predict(secret, point) > 0)
         error = max(map(abs, map(operator.sub, copied, weights)))
-        row = {"decimals": decimals, "max_weight_error": round(error, 6), "agreement": agreed / 500}
-        rows.append(row)
+        rows.append(
+            {"decimals": decimals, "max_weight_error": round(error, 6), "agreement": agreed / 500}
+        )
     return rows
 
 
@@ -9523,15 +9510,12 @@ def make_invoice(seed: int, name: str) -> tuple[str, Doc]:
         for _ in range(draw([0, 1, 2]))
     ]
     order = draw([None, f"PO-{draw(range(100, 356))}"])
-    number = f"INV-{draw(range(100, 356))}{name}"
-    vendor = draw(FIRMS)
-    customer = draw([firm for firm in FIRMS if firm != vendor])
     subtotal = sum(item["quantity"] * item["unit_price"] for item in items)
     tax = subtotal * 100 // 10 / 100  # a tenth, in whole cents
     truth = {
-        "number": number,
-        "vendor": vendor,
-        "customer": customer,
+        "number": f"INV-{draw(range(100, 356))}{name}",
+        "vendor": (vendor := draw(FIRMS)),
+        "customer": draw([firm for firm in FIRMS if firm != vendor]),
         "issue_date": f"2026-{month:02}-{day:02}",
         "due_date": f"2026-{month + 1:02}-{day:02}",
         "currency": CURRENCIES[symbol],
@@ -9657,6 +9641,7 @@ def extract_invoice(text: str) -> Doc:
 
 PUBLISHED_PLAN = {"model": "claude-sonnet-4-6", "inputs": 200, "repeats": 5, "temperature": 0}
 THRESHOLDS = {"gap": 0.05, "no_gap": 0.02, "p": 0.05, "ratio": 0.9, "alpha": 0.9, "closed": 0.5}
+SIZE_FIELDS = {"inputs": SAMPLE_SIZE, "repeats": REPEATS, "seed": COUNT}
 SHUFFLES = 999
 FLOOR = 0.2  # if even the best wording is less accurate than this, no spread means anything
 HYPOTHESES = {
@@ -9711,8 +9696,7 @@ def run_fragility(suite: Suite, runner: Runner, options: Doc) -> Doc:
 
 def fragility_suite(options: Doc) -> Suite:
     """Build the invoice suite at the size that the options give."""
-    sizes = {"inputs": SAMPLE_SIZE, "repeats": REPEATS, "seed": COUNT}
-    require(options, open_object(sizes), "options")
+    require(options, open_object(SIZE_FIELDS), "options")
     return invoice_suite(options["inputs"], options["repeats"], options["seed"])
 
 
@@ -9749,15 +9733,13 @@ def measure_spec(suite: Suite, spec: Spec, runner: Runner) -> Graded:
     results = tally.run(prompt, suite["cases"])
     often_wrong: Counter[str] = Counter()
     answers_by_input = []
-    values_by_metric = defaultdict(list)
     for case, result in zip(suite["cases"], results, strict=True):
         turns = [trip[0] for trip in result.repeats]
         answers = answers_of(turns)
         answers_by_input.append(answers)
         result.row["metrics"] = measure_input(case["expect"]["output"], turns, answers, often_wrong)
-        for name, value in result.row["metrics"].items():
-            values_by_metric[name].append(value)
-    metrics = {name: mean_of(values) for name, values in values_by_metric.items()}
+    measured = [row["metrics"] for row in tally.rows]
+    metrics = {name: mean_of([each[name] for each in measured]) for name in measured[0]}
     metrics["alpha"] = krippendorff_alpha(answers_by_input)
     return {"metrics": metrics, "wrong_fields": dict(often_wrong.most_common()), **tally.graded()}
 
@@ -10027,8 +10009,7 @@ def run_rewordings(suite: Suite, runner: Runner, options: Doc) -> Doc:
 
 def sized_suite(suite: Suite, options: Doc) -> Suite:
     """Keep the cases that a model answers, or a seeded sample of them."""
-    sizes = {"repeats": REPEATS, "seed": COUNT, "inputs": SAMPLE_SIZE}
-    require(options, open_object(sizes, "inputs"), "options")
+    require(options, open_object(SIZE_FIELDS, "inputs"), "options")
     names = [
         case["id"] for case in suite["cases"] if reaches_a_model(case) and not is_to_look_at(case)
     ]
@@ -10541,8 +10522,7 @@ def version_of(given: Doc) -> Version:
 def verify_proof(given: Doc, proofs: Doc) -> Verification:
     """Check a course hand-in against the lab in this file."""
     official = course_lab()
-    edited = edited_data(official)
-    if edited:
+    if edited := edited_data(official):
         raise LabError(
             f"this script cannot judge a hand-in, since {first_few(edited)} were edited in it; "
             "verify with an unedited copy, as the instructor will"
@@ -10724,8 +10704,9 @@ def changes_to_lab(
             yield place, place == ("suite", "cases")  # elsewhere the order may count
     if isinstance(was, dict) and isinstance(now, dict):
         for key in {**was, **now}:
-            pair = (was.get(key, ABSENT), now.get(key, ABSENT))
-            yield from changes_to_lab(*pair, harmless, (*place, key))
+            yield from changes_to_lab(
+                was.get(key, ABSENT), now.get(key, ABSENT), harmless, (*place, key)
+            )
     else:
         yield place, False
 
@@ -10975,9 +10956,14 @@ def gradebook_row(found: Found, inputs: Inputs) -> Doc:
 
 def blank_row(found: Found, note: str) -> Doc:
     """Write the row of what could not be read. `likeness` finds copies, and `facts` the script."""
-    row: Doc = dict.fromkeys(GRADEBOOK_KEYS, "")
-    row.update(file=os.sep.join(found.way), verdict="unreadable", note=note)
-    return {**row, "likeness": {}, "facts": None}
+    return {
+        **dict.fromkeys(GRADEBOOK_KEYS, ""),
+        "file": os.sep.join(found.way),
+        "verdict": "unreadable",
+        "note": note,
+        "likeness": {},
+        "facts": None,
+    }
 
 
 def likeness_of(given: Json) -> str:
@@ -11404,8 +11390,9 @@ def experiment_tables(evidence: Doc) -> Tables:
             )
     rows = [each for plan in evidence["negatives"] for each in plan["result"].get("rows", [])]
     yield keys_table("The lab's negative cases", rows, "case passed findings", "page")
-    faults = evidence["output_faults"]
-    yield keys_table("Structured-output faults", faults, "fault cases shown", "page")
+    yield keys_table(
+        "Structured-output faults", evidence["output_faults"], "fault cases shown", "page"
+    )
 
 
 def run_tables(evidence: Doc) -> Tables:
@@ -11935,17 +11922,17 @@ def render_junit(evidence: Doc) -> str:
     xml = '<?xml version="1.0" encoding="UTF-8"?>\n<testsuites time="0">\n'
     for name, graded in evidence["evals"].items():
         tests = list(map(junit_case, graded["rows"]))
-        tag, unused = "skipped", "failures"
+        tag = "skipped"
         if name == list(evidence["evals"])[-1]:
-            tag, unused = "failure", "skipped"
+            tag = "failure"
             for found in evidence["requirements"]:
                 unmet = found["verdict"] * (found["verdict"] != "pass")
                 tests.append((f"requirement {found['id']}", unmet, unmet))
         failed = sum(bool(message) for _, message, _ in tests)
-        counts = {"failures": failed, "skipped": failed, unused: 0}
+        skipped = failed * (tag == "skipped")
         xml += (
             f'<testsuite name="{markup(name)}" tests="{len(tests)}" '
-            f'failures="{counts["failures"]}" errors="0" skipped="{counts["skipped"]}" time="0">\n'
+            f'failures="{failed - skipped}" errors="0" skipped="{skipped}" time="0">\n'
         )
         for case, message, text in tests:
             body = text and f"<system-out>{text}</system-out>"
@@ -12153,14 +12140,13 @@ def rows_in_time(files: list[Found], args: Args) -> Iterator[Doc]:
 
     Only a process can be stopped in the middle of a slow pattern, and gives back all its memory.
     """
-    import subprocess
+    from subprocess import DEVNULL, PIPE, Popen
 
     flags = [f"--{name}={value}" for name in ("ledger", "replies") if (value := vars(args)[name])]
     command = [sys.executable, __file__, "verify", "--worker", *flags]
     waiting = deque(files)
     while waiting:
-        pipe = subprocess.PIPE
-        worker: Any = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
+        worker: Any = Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL)
         try:
             with worker.stdin:
                 worker.stdin.write(json.dumps(list(waiting)).encode())
@@ -12324,8 +12310,8 @@ def cmd_release(args: Args) -> int:
                 "candidate": canonical_hash(spec),
                 "active": None,
                 **request_option(args),
+                "versions": {"candidate": version_hash(spec)},
             }
-            options["versions"] = {"candidate": version_hash(spec)}
             if args.dry_run:
                 options["dry_run"] = True
             specs = [spec]
@@ -12416,8 +12402,11 @@ def cmd_rollback(args: Args) -> int:
             raise LabError(f"{ledger_of(args)}: nothing to go back to; that takes two promotions")
         promotion = ledger.standing[-2]
         spec = restore(promotion)
-        options: Doc = {"restored": promotion.prompt_hash, **request_option(args)}
-        options["versions"] = {"restored": version_hash(spec)}
+        options: Doc = {
+            "restored": promotion.prompt_hash,
+            **request_option(args),
+            "versions": {"restored": version_hash(spec)},
+        }
         if (args.endpoint or args.replies) and promotion.model != SIMULATED:
             today = who_answers(suite, {}, SIMULATOR, options)
             args.model, request, _ = promotion.who(today)  # those come back with it
@@ -12519,9 +12508,12 @@ def cmd_fragility(args: Args) -> int:
         elif args.spec or args.skip:
             raise LabError("--spec and --skip: they are for your own suite; add SUITE")
         else:
-            stub = None if args.endpoint or args.replies else args.stub
-            options = {"inputs": args.inputs or 200, "repeats": args.repeats or 5}
-            options.update(seed=args.seed, stub=stub)
+            options = {
+                "inputs": args.inputs or 200,
+                "repeats": args.repeats or 5,
+                "seed": args.seed,
+                "stub": None if args.endpoint or args.replies else args.stub,
+            }
             suite = sized = fragility_suite(options)
             specs = [*suite["specs"], suite["specs"][0]]  # the worst runs a second time
         runner = choose_runner(out, suite, specs)
@@ -12606,14 +12598,13 @@ class Outputs:
 
     def refuse_to_overwrite_data(self) -> None:
         """No output may be an input, however the system spells the two names."""
-        junit = self.args.junit
-        if junit and not may_replace(Path(junit), b"<testsuite"):
+        args = self.args
+        if (junit := args.junit) and not may_replace(Path(junit), b"<testsuite"):
             raise LabError(f"--junit {junit}: that could overwrite your data; use a new .xml name")
         scores = self.folder / "scores.csv"
         if scores in self.files() and not may_replace(scores, b"simulated"):
             raise LabError(f"{scores}: that would overwrite your data; use another --out")
         seen = set()
-        args = self.args
         for path in [*self.files(), args.suite, args.ledger, args.replies, args.since]:
             spelling = path and os.path.realpath(path).lower()
             if spelling and spelling in seen:
