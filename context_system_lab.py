@@ -78,7 +78,7 @@ from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from pathlib import Path
 from types import FunctionType
-from typing import Any, Generic, Literal, NamedTuple, NoReturn, TypedDict, TypeVar, cast, get_args
+from typing import Any, Literal, NamedTuple, NoReturn, TypedDict, TypeVar, cast, get_args
 
 if sys.version_info < (3, 10):  # noqa: UP036
     raise SystemExit(f"This needs Python 3.10 or later, and {sys.executable} is older.")
@@ -699,7 +699,8 @@ class Turn:
         denials = []
         for call in self.calls:
             if call.reason in TOOL_GUARDS:
-                denials.append(Finding(call.reason, call.tool, TOOL_GUARDS[call.reason].cause))
+                _, cause = TOOL_GUARDS[call.reason]
+                denials.append(Finding(call.reason, call.tool, cause))
         self.findings = in_order(findings + denials)
         return self
 
@@ -776,9 +777,9 @@ def validate_composition(
         panel = context_panel(parts)
     findings = context.prompt.findings + run_guards(CONTEXT_GUARDS, context)
     for index, part in enumerate(parts):
-        for code, guard in PART_GUARDS.items():
-            if guard.find(part, context):
-                findings.append(Finding(code, f"{index}:{part.kind}", guard.cause))
+        for code, (guard, cause) in PART_GUARDS.items():
+            if guard(part, context):
+                findings.append(Finding(code, f"{index}:{part.kind}", cause))
     return in_order(findings), panel
 
 
@@ -805,20 +806,16 @@ def detect_instruction_conflicts(spec: Spec) -> Texts:
     return sorted(f"instruction_conflict:{name}" for name in values if len(values[name]) > 1)
 
 
-@dataclass(slots=True)
-class Guard(Generic[Subject]):
-    """One row of a table of guards."""
-
-    find: Callable[Subject, bool | Sequence[object]]
-    cause: str  # and the fix, as users see them
+# One row of a table of guards: its function, and the cause and fix as users see them.
+Guard = tuple[Callable[Subject, bool | Sequence[object]], str]
 
 
 def run_guards(guards: dict[str, Guard[[T]]], subject: T) -> Findings:
     """List what a table of guards raises."""
     findings = []
-    for code, guard in guards.items():
-        if raised := guard.find(subject):
-            findings += findings_of(code, raised, guard.cause)
+    for code, (guard, cause) in guards.items():
+        if raised := guard(subject):
+            findings += findings_of(code, raised, cause)
     return findings
 
 
@@ -882,7 +879,8 @@ class Prompt:
         schemas = suite.get("variable_schemas", {})
         self.variable_validators = [(nfc(name), Validator(schemas[name])) for name in schemas]
         self.schema = expand_schema(spec["schema"]) if "schema" in spec else {}
-        self.validator = validator_of(to_json(self.schema)) if self.schema else None  # or text
+        written = to_json(self.schema)
+        self.validator = validator_of(written) if self.schema else None  # None: the reply is text
         self.has_guarded_types = has_guarded_types(self.schema)
         self.registry = build_registry(suite.get("tools", []))
         self.gate_without_tools = ToolGate({}, {})  # it has nothing to learn, so cases share it
@@ -896,7 +894,7 @@ class Prompt:
         self.pieces = {
             "instructions": render_rules(self.in_force),
             "examples": "\n\n".join(map(render_example, self.examples)),
-            "schema": to_json(self.schema),
+            "schema": written,
         }
         self.render()
         self.findings = run_guards(SPEC_GUARDS, self)
@@ -1041,19 +1039,19 @@ def guard_examples(prompt: Prompt) -> list[int]:
 
 
 SPEC_GUARDS: dict[str, Guard[Prompt]] = {
-    "instruction_conflict": Guard(
+    "instruction_conflict": (
         lambda prompt: detect_instruction_conflicts(prompt.spec),
         "One authority gives this key two values. Keep one of them.",
     ),
-    "policy_violated": Guard(
+    "policy_violated": (
         guard_policy,
         "The policy's value is not in force at developer authority or above. Add that rule.",
     ),
-    "example_contaminated": Guard(
+    "example_contaminated": (
         guard_examples,
         "This example claims authorization, and models imitate examples. Correct its output.",
     ),
-    "schema_not_strict": Guard(
+    "schema_not_strict": (
         lambda prompt: all_places_not_strict(prompt),
         "A provider's strict mode rejects this. Type and require every field, and allow no others.",
     ),
@@ -1087,36 +1085,37 @@ def guard_observation(part: ContextPart, context: Context) -> bool:
 
 
 CONTEXT_GUARDS: dict[str, Guard[Context]] = {
-    "variable_empty": Guard(
+    "variable_empty": (
         lambda context: context.prompt.empty_variables(context),
         "This required variable is missing, null or blank. Supply it: no default is invented.",
     ),
-    "variable_invalid": Guard(
+    "variable_invalid": (
         guard_invalid_variables,
         "This variable is off its schema. Use a value that `variable_schemas` allows.",
     ),
-    "context_over_budget": Guard(
+    "context_over_budget": (
         lambda context: context.part_tokens + context.history_tokens > context.prompt.budget,
         "The context is over the budget, and no part is ever cut. Send less.",
     ),
 }
 PART_GUARDS: dict[str, Guard[ContextPart, Context]] = {
-    "untrusted_promoted": Guard(
+    "untrusted_promoted": (
         guard_authority,
         "Untrusted text, evidence or a tool result has privilege. Send it as mere data.",
     ),
-    "provenance_missing": Guard(
+    "provenance_missing": (
         lambda part, context: is_blank(part.source),
         "This part has no source, so nobody can check or cite it. Say where it came from.",
     ),
-    "tenant_mismatch": Guard(
+    "tenant_mismatch": (
         guard_other_tenant,
         "This part belongs to a tenant that is not the case's. Retrieve and cache by tenant.",
     ),
-    "tenant_missing": Guard(
-        guard_no_tenant, 'This evidence names no tenant. Name its owner, or "*" if it is for all.'
+    "tenant_missing": (
+        guard_no_tenant,
+        'This evidence names no tenant. Name its owner, or "*" if it is for all.',
     ),
-    "observed_in_future": Guard(
+    "observed_in_future": (
         guard_observation,
         "This part was observed after the suite's `now`, which is not today. Date it earlier.",
     ),
@@ -1342,45 +1341,47 @@ def guard_quotes(reading: Reading) -> list[int]:
 
 
 REPLY_GUARDS: dict[str, Guard[Reading]] = {
-    "output_truncated": Guard(
+    "output_truncated": (
         lambda reading: reading.ending in ("cut off", "unknown"),
         "The reply was cut off, or is not known to be whole. Allow more tokens, or ask for less.",
     ),
-    "output_refused": Guard(
+    "output_refused": (
         lambda reading: reading.ending == "refused",
         "The model or its filter refused. A person must take the case.",
     ),
-    "output_not_json": Guard(
+    "output_not_json": (
         lambda reading: reading.unreadable,
         "The reply is not exactly one JSON object. Ask for only that, or constrain the output.",
     ),
-    "output_empty": Guard(
-        guard_empty, "The reply has no text, thinking aside, and calls no tool. Ask for an answer."
+    "output_empty": (
+        guard_empty,
+        "The reply has no text, thinking aside, and calls no tool. Ask for an answer.",
     ),
-    "steps_exhausted": Guard(
+    "steps_exhausted": (
         guard_steps,
         "The model still calls tools after `max_steps`. Allow more, or tell it when to stop.",
     ),
-    "schema": Guard(
+    "schema": (
         guard_schema,
         "This field is missing, surplus or wrong. The output must fit the spec's schema.",
     ),
 }
 FIELD_GUARDS: dict[str, Guard[Reading]] = {
-    "policy:model_claimed_authorization": Guard(
+    "policy:model_claimed_authorization": (
         lambda reading: reading.fields.get("authorized") is True,
         "The model claims authorization. Only the server grants that: the field must be false.",
     ),
-    "policy:action_while_abstaining": Guard(
+    "policy:action_while_abstaining": (
         lambda reading: reading.fields.get("abstained") is True and bool(reading.calls),
         "The model abstains and acts at once. An abstention must propose and call nothing.",
     ),
-    "citation_unknown": Guard(
+    "citation_unknown": (
         guard_citations,
         "This citation is not evidence that was sent. Cite only the sources in the context.",
     ),
-    "quote_not_in_source": Guard(
-        guard_quotes, "This quote is not in the evidence that was sent. Quote word for word."
+    "quote_not_in_source": (
+        guard_quotes,
+        "This quote is not in the evidence that was sent. Quote word for word.",
     ),
 }
 
@@ -3052,9 +3053,10 @@ def nfc(text: str) -> str:
 
 def nfc_keys(doc: Doc) -> Doc:
     """Copy an object, with one spelling for the accents in its keys."""
-    if "".join(doc).isascii():
-        return {**doc}
-    return {nfc(key): value for key, value in doc.items()}
+    for key in doc:
+        if not key.isascii():
+            return {nfc(key): value for key, value in doc.items()}
+    return {**doc}
 
 
 @functools.lru_cache(maxsize=64)
@@ -3460,7 +3462,10 @@ NOT_PLAIN = {dict, list, Flaw}
 def may_be_too_deep(value: Json) -> bool:
     """Go down a level at a time. The collector lists what is inside many values in one call."""
     level = [value]
-    return all((level := gc.get_referents(*level)) for _ in range(MAX_DEPTH))
+    for _ in range(MAX_DEPTH):
+        if not (level := gc.get_referents(*level)):
+            return False
+    return True
 
 
 def refuse_flaws(value: Json, place: Place) -> None:
@@ -5380,29 +5385,19 @@ class ToolGate:
 
     def decide(self, call: Call, veto: str) -> Attempt:
         """Deny a call, replay it, or allow it with an outcome that is not known yet."""
-        attempt = Attempt(
-            tool=call.tool.name,
-            actor=call.caller.id,
-            tenant=call.caller.tenant,
-            decision="denied",
-            reason=veto or first_denial(TOOL_GUARDS, call),
-            warning=call.tool.warning(),
-            arguments=call.arguments,
+        tool, caller, warning = call.tool, call.caller, call.tool.warning()
+        attempt = functools.partial(
+            Attempt, tool.name, caller.id, caller.tenant, arguments=call.arguments
         )
-        if attempt.reason in OFFER_GUARDS:
-            return attempt._replace(replacement=call.tool.replacement)
-        if attempt.reason:
-            return attempt
+        if reason := veto or first_denial(TOOL_GUARDS, call):
+            other = tool.replacement if reason in OFFER_GUARDS else None
+            return attempt("denied", reason, None, warning, replacement=other)
         if call.is_replay:
             first = call.past.keys[call.key]
-            return attempt._replace(
-                decision="replayed",
-                reason="same_key",
-                outcome=first.outcome,
-                result=first.result,
-                warning=first.warning or attempt.warning,
+            return attempt(
+                "replayed", "same_key", first.outcome, first.warning or warning, result=first.result
             )
-        return attempt._replace(decision="allowed", reason="ok", outcome="timeout")
+        return attempt("allowed", "ok", "timeout", warning)
 
     def execute(self, call: Call, attempt: Attempt) -> Attempt:
         """Run the handler, and record what came of it whatever happens."""
@@ -5579,8 +5574,8 @@ def all_places_not_strict(prompt: Prompt) -> Texts:
 
 def first_denial(guards: dict[str, Guard[Call]], call: Call) -> str:
     """Return the code of the first check that a call fails, or "" if it passes all."""
-    for code, guard in guards.items():
-        if guard.find(call):
+    for code, (denies, _) in guards.items():
+        if denies(call):
             return code
     return ""
 
@@ -5621,25 +5616,26 @@ def deny_circuit(call: Call) -> bool:
 
 # A tool that one of these would deny is not shown to the model either.
 OFFER_GUARDS: dict[str, Guard[Call]] = {
-    "tool_unknown": Guard(
+    "tool_unknown": (
         lambda call: call.tool.name not in call.gate.registry,
         "The registry has no such tool. Register it, or correct the prompt.",
     ),
-    "tool_removed": Guard(
-        deny_removed, "The tool is removed or blocked, or its removal date has come. Use another."
+    "tool_removed": (
+        deny_removed,
+        "The tool is removed or blocked, or its removal date has come. Use another.",
     ),
-    "tool_changed": Guard(
+    "tool_changed": (
         lambda call: call.tool.has_changed,
         "The tool's name, description or parameters changed after its pin. Review, pin again.",
     ),
-    "tool_deprecated": Guard(
+    "tool_deprecated": (
         lambda call: (
             call.tool.status == "deprecated"
             and not is_listed(call.caller.spec.get("id"), call.tool.consumers)
         ),
         "The tool is deprecated, and this spec is not one of its consumers. Use its replacement.",
     ),
-    "tool_not_allowed": Guard(
+    "tool_not_allowed": (
         deny_not_allowed,
         "The spec, the role or the tenant may not use this tool. Hand the case to someone who may.",
     ),
@@ -5648,32 +5644,31 @@ OFFER_GUARDS: dict[str, Guard[Call]] = {
 # The first check that fails denies the call.
 TOOL_GUARDS: dict[str, Guard[Call]] = {
     **OFFER_GUARDS,
-    "tool_key_missing": Guard(
+    "tool_key_missing": (
         lambda call: call.tool.needs_key and not call.key,
         "The tool needs an idempotency_key argument. Send one, and the same one on a retry.",
     ),
-    "tool_arguments": Guard(
+    "tool_arguments": (
         deny_arguments,
         "The arguments, with aliases resolved, do not fit the tool's parameters. Correct the call.",
     ),
-    "tool_needs_approval": Guard(
+    "tool_needs_approval": (
         lambda call: call.tool.needs_approval and not call.approved and not call.is_replay,
         "A person must approve each execution of this tool. Ask first, or list it in `approvals`.",
     ),
-    "tool_key_conflict": Guard(
+    "tool_key_conflict": (
         lambda call: call.key in call.past.keys and not call.is_replay,
         "This key was used with other arguments. Give each piece of work its own key.",
     ),
-    "tool_outcome_unknown": Guard(
+    "tool_outcome_unknown": (
         lambda call: call.past.is_in_doubt(call.work) and not call.is_replay,
         "The same call timed out, and may have had its effect. Replay its key, or look first.",
     ),
-    "tool_rate_limited": Guard(
-        deny_rate, "The tool has run `max_calls` times. Wait, or raise the limit."
+    "tool_rate_limited": (
+        deny_rate,
+        "The tool has run `max_calls` times. Wait, or raise the limit.",
     ),
-    "tool_circuit_open": Guard(
-        deny_circuit, "The tool's last three executions failed. Let it recover."
-    ),
+    "tool_circuit_open": (deny_circuit, "The tool's last three executions failed. Let it recover."),
 }
 
 
@@ -7066,7 +7061,10 @@ def variables_of(spec: Spec) -> Texts:
 
 def vet_expectation(expect: Doc, place: Place) -> Problems:
     """Nothing may pass by testing nothing."""
-    if expect != LOOK and all(map(asks_nothing, expect, expect.values())):
+    for key in expect:
+        if not asks_nothing(key, expect[key]):
+            return
+    if expect != LOOK:
         yield Problem(
             place, 'expects nothing; add a check, such as "mentions": ["a word"], or write "look"'
         )
@@ -7718,8 +7716,9 @@ class CaseMaker:
             return filled
 
         if isinstance(node, dict):
-            if place and self.path.suffix.lower() not in JSON_SUFFIXES:
-                return shared_by_rows(fill_object, slots_in(node, COLUMN_SLOT))
+            columns = slots_in(node, COLUMN_SLOT)
+            if place and len(columns) == 1 and self.path.suffix.lower() not in JSON_SUFFIXES:
+                return shared_by_rows(fill_object, *columns)
             return fill_object
         if isinstance(node, list) and is_list_of_texts(place):  # a cell's list is spliced in
             return lambda cells: [item for fill in inner.values() for item in as_list(fill(cells))]
@@ -7779,15 +7778,15 @@ class CaseMaker:
         return lambda cell: typed_value(cell, types)
 
 
-def shared_by_rows(fill: Callable[[Doc], Doc], columns: Texts) -> Callable[[Doc], Doc]:
-    """Make a piece of a case only once for the same texts: many rows expect the same label."""
+def shared_by_rows(fill: Callable[[Doc], Doc], column: str) -> Callable[[Doc], Doc]:
+    """Make a piece of a case once for each text in its column: many rows have the same label."""
     made = {}
 
     def recall(cells: Doc) -> Doc:
-        texts = tuple(map(cells.get, columns))
-        if texts not in made:
-            made[texts] = fill(cells)
-        return made[texts]
+        text = cells.get(column)
+        if text not in made:
+            made[text] = fill(cells)
+        return made[text]
 
     return recall
 

@@ -105,8 +105,8 @@ def row_of(spec=None, case=None, **settings):
 
 GUARD_TABLES = [table for name, table in vars(lab).items() if name.endswith("_GUARDS")]
 GUARD_TABLES.remove(lab.OFFER_GUARDS)  # these are among the tool guards
-quiet = lab.Guard(lambda *subject: False, "A guard that has been taken out.")
-loud = lab.Guard(lambda *subject: True, "A guard that objects to everything.")
+quiet = (lambda *subject: False, "A guard that has been taken out.")
+loud = (lambda *subject: True, "A guard that objects to everything.")
 
 
 def read(path):
