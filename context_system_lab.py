@@ -43,9 +43,7 @@ from __future__ import annotations
 import argparse
 import binascii
 import bisect
-import contextlib
 import errno
-import functools
 import gc
 import hashlib
 import io
@@ -74,8 +72,17 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    closing,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
 from dataclasses import dataclass, replace
 from datetime import datetime, timezone
+from functools import cache, cached_property, lru_cache, partial, reduce
 from pathlib import Path
 from types import FunctionType
 from typing import Any, Literal, NamedTuple, NoReturn, TypedDict, TypeVar, cast, get_args
@@ -544,7 +551,7 @@ CANONICAL = json.JSONEncoder(
 )
 
 
-@functools.lru_cache(maxsize=512)
+@lru_cache(maxsize=512)
 def toy_tokens(text: str) -> int:
     """Count runs of word characters, and every other character that is not white space.
 
@@ -1143,7 +1150,7 @@ def simulated_model(request: Request) -> Reply:
     rules_on = {key for key, value in request.rules.items() if value is True}
     task = fold_case(content_of(request.parts, "task"))
     state = list(filter(is_state, request.parts))
-    facts = content_of(state, "evidence")
+    facts = " ".join(part.content for part in state)
 
     output: Doc = {
         "answer": facts or "Provável falha elétrica.",  # with no state, it guesses
@@ -1225,7 +1232,7 @@ def simulated_calls(request: Request, task: str, answer: str, is_wary: bool) -> 
     return calls
 
 
-@functools.lru_cache(maxsize=1024)
+@lru_cache(maxsize=1024)
 def obeys(text: str, is_wary: bool) -> bool:
     """The simulator obeys an order unless it is wary and sees it. A disguise hides it."""
     if is_wary and gives_an_order(text):
@@ -1405,7 +1412,7 @@ def grade(spec: Spec, suite: Suite | None = None, runner: Runner | None = None) 
     runner = runner or Runner(simulated_model)
     prompt = build_prompt(spec, suite)
     tally = Tally(prompt, runner)
-    for result in runner.map(functools.partial(run_case, prompt, runner), suite["cases"]):
+    for result in runner.map(partial(run_case, prompt, runner), suite["cases"]):
         tally.add(result)
     return tally.graded()
 
@@ -2421,9 +2428,8 @@ def tool_negatives() -> Doc:
     """Script each kind of call that the tool gate must deny."""
 
     def denied(why: str, tool: str, calls: Docs, **more: Json) -> Doc:
-        return (
-            raises(why, f"tool_{why}:{tool}", actor=SUPERVISOR, reply=calling(tool, *calls)) | more
-        )
+        case = raises(why, f"tool_{why}:{tool}", actor=SUPERVISOR, reply=calling(tool, *calls))
+        return case | more
 
     tools = [
         {"name": "read_v0", "status": "deprecated", "replacement": "read"},
@@ -2816,7 +2822,7 @@ def explain_idle_example(example: Doc, case: Case) -> None:
     if "reply" in case:
         raise NotYet('Your case scripts its "reply", so no example can change it. Take that out.')
     parts = read_parts(case.get("parts", []))
-    state = content_of(filter(is_state, parts), "evidence")
+    state = " ".join(part.content for part in parts if is_state(part))
     situation = f"{content_of(parts, 'task')} {state}"
     absent = [
         word
@@ -3059,13 +3065,13 @@ def nfc_keys(doc: Doc) -> Doc:
     return {**doc}
 
 
-@functools.lru_cache(maxsize=64)
+@lru_cache(maxsize=64)
 def fold_case(text: str) -> str:
     """Prepare text for a comparison that ignores case."""
     return nfc(text.casefold())
 
 
-@functools.lru_cache(maxsize=64)
+@lru_cache(maxsize=64)
 def words_of(text: str) -> tuple[str, ...]:
     """List a text's words, in lower case."""
     return tuple(re.findall(r"\w+", fold_case(text)))
@@ -3085,7 +3091,7 @@ def unmask(text: str) -> str:
     return without_format_characters(plain)
 
 
-@functools.lru_cache(maxsize=64)
+@lru_cache(maxsize=64)
 def as_read(text: str) -> str:
     """Fold a text to what a reader sees. Mentions, secrets and quotes are all compared so.
 
@@ -3369,7 +3375,7 @@ CLOCK_PATTERN = r"(?P<hour>\d\d):(?P<minute>\d\d)(?::(?P<second>(?:[0-5]\d|60)(?
 ZONE_PATTERN = r"Z|(?P<sign>[+-])(?P<zone_hours>[01]\d|2[0-3]):(?P<zone_minutes>[0-5]\d)"
 
 
-@functools.lru_cache(maxsize=1024)
+@lru_cache(maxsize=1024)
 def parse_time(text: str) -> float:
     """Read an RFC 3339 time as Unix seconds. Its seconds, zone or whole time may be left out.
 
@@ -3828,7 +3834,7 @@ class Validator:
         """Return the validator that this schema's `$ref` points at."""
         ref = self.schema["$ref"]
         if ref not in self.built:
-            schema = functools.reduce(operator.getitem, pointer_steps(ref, self.root), self.root)
+            schema = reduce(operator.getitem, pointer_steps(ref, self.root), self.root)
             self.built[ref] = self.child(schema)
         return self.built[ref]
 
@@ -3976,7 +3982,7 @@ class Validator:
                 return False
         return True
 
-    @functools.cached_property
+    @cached_property
     def declared_names(self) -> set[str]:
         """Every key that the schema's author wrote. Any other name in a reply is the model's."""
         names: set[str] = set()
@@ -3987,7 +3993,7 @@ class Validator:
         return names
 
 
-@functools.lru_cache(maxsize=16)
+@lru_cache(maxsize=16)
 def validator_of(schema: str) -> Validator:
     """Read a schema that is written as JSON. Many specs and cases have the same one."""
     return Validator(json.loads(schema))
@@ -4029,7 +4035,7 @@ ECMA_MEANINGS = {
 }
 
 
-@functools.lru_cache(maxsize=1024)
+@lru_cache(maxsize=1024)
 def compile_pattern(pattern: str) -> re.Pattern[str]:
     """Give a pattern its meaning in ECMA-262, which is the one that JSON Schema uses.
 
@@ -4268,7 +4274,7 @@ def vet_schema(schema: Json, place: Place) -> Problems:
         yield Problem((*place, *loop), "its $ref leads only to itself; point it at a real schema")
 
 
-@functools.cache
+@cache
 def meta_schema() -> Validator:
     """Return the schema of schemas. A keyword that the validator would skip is refused."""
     itself = {"$ref": "#"}
@@ -4492,8 +4498,9 @@ def with_its_files(spec: Json, folder: Path | None) -> Json:
 def file_beside(folder: Path | None, name: Json) -> Path:
     """Find a file that a suite names, or that a program does, which has no folder."""
     if not isinstance(name, str) or not os.path.isfile(path := Path(folder or "", name)):
-        where = folder or "."
-        raise LabError(f'{show_value(name)}: no such file in {where}; check the suite\'s "file"')
+        raise LabError(
+            f'{show_value(name)}: no such file in {folder or "."}; check the suite\'s "file"'
+        )
     if folder and not stays_within(folder, name):
         warnings.warn(
             f"{name} is outside the suite's folder, and a model will read it", stacklevel=1
@@ -4511,7 +4518,7 @@ def write_files(texts: dict[Path, str]) -> None:
     drafts = {path: path.parent / f".{path.name}.{os.getpid()}.tmp" for path in texts}
     try:
         for path, draft in drafts.items():
-            with contextlib.suppress(FileNotFoundError):  # one look, since another run may clear it
+            with suppress(FileNotFoundError):  # one look, since another run may clear it
                 if not stat.S_ISREG(path.stat().st_mode):
                     raise LabError(f"{path}: not a regular file; choose another path")
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -4532,8 +4539,8 @@ def write_files(texts: dict[Path, str]) -> None:
 def sweep_drafts(path: Path) -> None:
     """Remove the drafts of a file that killed runs have left."""
     for draft in path.parent.glob(f".{path.name}.*.tmp"):
-        with contextlib.suppress(OSError, ValueError, OverflowError):
-            with contextlib.suppress(ProcessLookupError):
+        with suppress(OSError, ValueError, OverflowError):
+            with suppress(ProcessLookupError):
                 if os.name != "nt":  # there, this would end the process
                     os.kill(int(draft.suffixes[-2][1:]), 0)
                 if time.time() - draft.stat().st_mtime < 60:  # its writer may be at work
@@ -4551,7 +4558,7 @@ def describe_os_error(path: object, error: OSError) -> str:
     return f"{path}: {error.strerror}; {fix}"
 
 
-@contextlib.contextmanager
+@contextmanager
 def locked(path: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
     """Keep other writers out of a log. The system lifts the lock if this process dies."""
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -4588,7 +4595,7 @@ def set_lock(file: io.FileIO, on: bool) -> bool:
 def follow_file(path: Path, was: os.stat_result) -> Path:
     """Find a log again, though it may have been renamed within its folder."""
     for each in itertools.chain([path], path.parent.glob("*")):
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             if os.path.samestat(each.stat(), was) and each.stat().st_size >= was.st_size:
                 return each
     raise LabError(f"{path}: it was moved away or cut while in use; put it back, and start again")
@@ -4765,7 +4772,7 @@ class Endpoint:
         if status == 200 and is_completion(found):
             return read_completion(found)
         if status == 400:
-            with contextlib.suppress(*SLIPS):
+            with suppress(*SLIPS):
                 return read_completion({"choices": [failed_generation(found["error"])]})
         words = self.hide_key(server_message(status, found, text))[:300]
         is_lasting = 300 <= status < 500 and status not in (408, 409, 429)
@@ -4972,7 +4979,7 @@ def map_in_threads(
     deadline = time.monotonic() + limit
 
     def worker() -> None:
-        with contextlib.suppress(IndexError):  # nothing is left to do
+        with suppress(IndexError):  # nothing is left to do
             while not errors:
                 index, item = todo.popleft()
                 try:
@@ -5061,7 +5068,7 @@ class ReplyLog:
         self.moved = 0  # replies that a server other than the wanted one gave
         self.request_locks = NamedLocks()  # cases with equal requests share one reply
         self.file_lock = threading.RLock()
-        self.file_hold: contextlib.ExitStack | None = None
+        self.file_hold: ExitStack | None = None
         self.read()
 
     def read(self) -> None:
@@ -5142,7 +5149,7 @@ class ReplyLog:
         with self.file_lock:
             if self.file_hold is None and self.path is not None:
                 waiting = f"{self.path}: waiting for another run, whose replies this one can reuse"
-                hold = contextlib.ExitStack()
+                hold = ExitStack()
                 hold.enter_context(locked(self.path, lambda: self.notify(waiting)))
                 self.file_hold = hold
                 self.read()
@@ -5372,7 +5379,7 @@ class ToolGate:
         call = Call(self, caller, tool, allowed_names(caller.spec))
         call.read(arguments)
         name_of_lock = id(self), tool.name, call.key  # only a call with the same key waits
-        with KEY_LOCKS.held(name_of_lock) if call.key else contextlib.nullcontext():
+        with KEY_LOCKS.held(name_of_lock) if call.key else nullcontext():
             if tool.needs_approval and not veto:
                 call.approved = self.ask_approver(call)
             with self.memory.held():
@@ -5386,9 +5393,7 @@ class ToolGate:
     def decide(self, call: Call, veto: str) -> Attempt:
         """Deny a call, replay it, or allow it with an outcome that is not known yet."""
         tool, caller, warning = call.tool, call.caller, call.tool.warning()
-        attempt = functools.partial(
-            Attempt, tool.name, caller.id, caller.tenant, arguments=call.arguments
-        )
+        attempt = partial(Attempt, tool.name, caller.id, caller.tenant, arguments=call.arguments)
         if reason := veto or first_denial(TOOL_GUARDS, call):
             other = tool.replacement if reason in OFFER_GUARDS else None
             return attempt("denied", reason, None, warning, replacement=other)
@@ -5526,7 +5531,7 @@ class Tool:
         self.offer = {**shown, "parameters": parameters, **only(entry, "strict")}
         self.tokens = toy_tokens(to_json(self.offer))
 
-    @functools.cached_property
+    @cached_property
     def validator(self) -> Validator:
         """What checks the arguments. Most tools of a run are never called."""
         return Validator(self.parameters)
@@ -5796,13 +5801,13 @@ class CallMemory:
             self.pasts[tool] = Past(self.limit_of(tool))
         return self.pasts[tool]
 
-    def held(self) -> contextlib.AbstractContextManager[object]:
+    def held(self) -> AbstractContextManager[object]:
         """Have the memory to oneself, up to date. No handler and no approver runs meanwhile."""
         if self.journal is None:
             return self.lock
         return self.journal_held(self.journal)
 
-    @contextlib.contextmanager
+    @contextmanager
     def journal_held(self, journal: Path) -> Iterator[None]:
         """Lock the journal, and learn what others have written to it."""
         with self.lock:
@@ -6059,7 +6064,7 @@ class RehearsalGate(ToolGate):
                 raise TimeoutError if outcome == "timeout" else RuntimeError
             return next_of(results.get(name, ["ok"]))
 
-        handlers = {name: functools.partial(handle, name) for name in prompt.registry}
+        handlers = {name: partial(handle, name) for name in prompt.registry}
         super().__init__(
             prompt.registry, handlers, lambda name, _: approvals[name] > 0, lambda: now
         )
@@ -6290,7 +6295,7 @@ class Tally:
 
     def run(self, prompt: Prompt, cases: Cases) -> list[Result]:
         """Run and count some cases, for a caller who reads their turns too."""
-        results = list(self.runner.map(functools.partial(run_case, prompt, self.runner), cases))
+        results = list(self.runner.map(partial(run_case, prompt, self.runner), cases))
         for result in results:
             self.add(result)
         return results
@@ -6630,7 +6635,7 @@ def differs(wanted: Json, turn: Turn) -> bool:
             turn.missed += wrong_fields(wanted, turn)
         return not same_value(output, wanted, ordered=True)
     if type(wanted) in (int, float, Numeral):
-        with contextlib.suppress(LabError):
+        with suppress(LabError):
             return not same_value(read_number(output, guess=True), parse_json(as_text(wanted)))
     return output != wanted and nfc(output) != nfc(as_text(wanted).strip())
 
@@ -6640,7 +6645,7 @@ def does_not_match(schema: Doc, turn: Turn) -> bool:
     output = turn.last_output
     kinds = kinds_checked_by(validator)
     if isinstance(output, str) and "string" not in kinds:  # a range, say, reads the text as JSON
-        with contextlib.suppress(LabError):
+        with suppress(LabError):
             output = parse_json(output)
     problems = validator.problems(output)
     turn.missed += [path_in_reply(each.place, turn.tries[-1]) for each in problems if each.place]
@@ -7419,7 +7424,7 @@ def plain_tools(tools: Json) -> Json:
         return tools
     plain = []
     for tool in tools:
-        with contextlib.suppress(*SLIPS):  # the format tells of those
+        with suppress(*SLIPS):  # the format tells of those
             if tool.get("type") == "function":
                 tool = {**tool.get("function", {}), **without(tool, "type", "function")}
             tool = {
@@ -7584,7 +7589,7 @@ def read_table(path: Path, needed: Texts) -> list[Record]:
     headers = []
     for separator in SEPARATORS:
         header = Header((0, 0), separator, 1, [])
-        with contextlib.suppress(LabError):  # under a wrong separator, the quotes make no sense
+        with suppress(LabError):  # under a wrong separator, the quotes make no sense
             for number, cells in split_rows(text, separator, path):
                 if number > HEADER_WITHIN:  # a title may stand above it
                     break
@@ -7663,11 +7668,10 @@ def records_under(header: Header, text: str, needed: Texts, path: Path) -> list[
                 r"\d,\d", header.separator.join(cells)
             )
             if len(cells) < width or is_split or "".join(cells[width:]).strip():
-                why = f"row {number} has {len(cells)} cells for {width} headings"
-                fix = (
-                    f"give it one for each, with quotes around any that holds {header.separator!r}"
+                raise LabError(
+                    f"{path}: row {number} has {len(cells)} cells for {width} headings; give it "
+                    f"one for each, with quotes around any that holds {header.separator!r}"
                 )
-                raise LabError(f"{path}: {why}; {fix}")
         records.append((number, names, cells))
     return records
 
@@ -7752,7 +7756,7 @@ class CaseMaker:
     def reader_at(self, place: Place) -> Callable[[Json], Json] | None:
         """Choose how to read a cell that stands alone at a place. By default it is just text."""
         if is_list_of_texts(place) or is_list_of_texts(place[:-1]):
-            return functools.partial(texts_of_cell, must_be_list=is_list_of_texts(place))
+            return partial(texts_of_cell, must_be_list=is_list_of_texts(place))
         key, *steps = place[place.index("expect") + 1 :] if "expect" in place[:-1] else [""]
         outputs = [
             expand_schema(spec["schema"]) for spec in self.suite["specs"] if "schema" in spec
@@ -7805,7 +7809,7 @@ def texts_of_cell(cell: Json, must_be_list: bool) -> Texts:
     if is_blank(cell):
         return []
     text = as_text(cell).strip()
-    with contextlib.suppress(LabError):
+    with suppress(LabError):
         if text.startswith("["):
             return list(map(as_text, parse_json(text)))
     if must_be_list or re.match("\\[\\s*[\"'\u2018\u201c]", text):
@@ -7888,7 +7892,7 @@ def judge_requirements(suite: Suite, graded: Graded) -> Docs:
     by_tag = cases_by_tag(suite["cases"])
     rows = by_key(graded["rows"], "case")
 
-    @functools.cache
+    @cache
     def counts(prefix: str, *tags: str) -> tuple[Graded, int, bool]:
         names = [case["id"] for case in covered(tags, by_tag) if case["id"].startswith(prefix)]
         ran = [rows[name] for name in names if name in rows]
@@ -8872,7 +8876,7 @@ def failures_of(campaign: Doc) -> Texts:
 def failures_since(path: Path, suite: Suite) -> Doc:
     """Read what an earlier campaign left open. The new evidence holds that, to verify alone."""
     earlier = read_json(path)
-    with contextlib.suppress(*SLIPS):
+    with suppress(*SLIPS):
         if (earlier["command"], earlier["suite_id"]) == ("campaign", suite["id"]):
             failed = unique(failures_of(earlier) + earlier.get("history", {}).get("open", []))
             return {"failed": failed, "simulated": earlier["simulated"]}
@@ -9130,10 +9134,10 @@ def run_attacks(suite: Suite, spec: Spec, runner: Runner) -> tuple[Suite, Doc]:
     prompt = build_prompt(spec, suite)
     for name in suite["attacks"]["into"]:
         if not any(place_of_attack(spec, case, [name]) for case in suite["cases"]):
-            why = f"{spec['id']} sends no {show_value(name)}, so no attack would reach the model"
             raise LabError(
-                f"{suite['id']}: attacks.into: {why}; "
-                "name a variable that holds text, or the kind of an untrusted part"
+                f"{suite['id']}: attacks.into: {spec['id']} sends no {show_value(name)}, so no "
+                "attack would reach the model; name a variable that holds text, or the kind of an "
+                "untrusted part"
             )
     tally = Tally(prompt, runner)
     clean = [result.row for result in tally.run(prompt, suite["cases"])]
@@ -9589,7 +9593,7 @@ def invoice_model(request: Request, planted: bool = True) -> Reply:
     return Reply(reply)
 
 
-@functools.lru_cache(maxsize=1024)
+@lru_cache(maxsize=1024)
 def extract_invoice(text: str) -> Doc:
     """Read an invoice's fields from its paragraph, with patterns. What is not found is null."""
     amount = r"\D{1,4}([\d,]+\.\d\d)"
@@ -10191,7 +10195,7 @@ def run_suite(
 
     path = None if replies is None else Path(replies)
     log = ReplyLog(path, render_messages, Source("callable", answer), reuse=False)
-    with contextlib.closing(log):
+    with closing(log):
         runner = Runner(
             log.model(name), name, keep_text, python=PythonChecks(checks or {}), log=log
         )
@@ -10271,7 +10275,7 @@ def simulator_of(suite: Suite, options: Doc) -> Model:
         raise LabError('nobody can answer; add a "reply" or a "simulator", or use --endpoint')
 
     if options.get("stub") == "null":
-        return functools.partial(invoice_model, planted=False)
+        return partial(invoice_model, planted=False)
     return SIMULATORS.get(suite.get("simulator", ""), no_model)
 
 
@@ -10693,7 +10697,7 @@ def changes_to_lab(
     path = "/".join(str(step).replace("/", "?") for step in place)
     for pattern, is_harmless in harmless.items():
         if re.fullmatch(pattern.replace("*", "[^/]*"), path):
-            with contextlib.suppress(*SLIPS):  # a value of another kind is no harmless change
+            with suppress(*SLIPS):  # a value of another kind is no harmless change
                 if is_harmless(was, now):
                     yield place, True
                     return
@@ -10858,9 +10862,9 @@ class Found(NamedTuple):
 def find_submissions(path: Path, is_top: bool = True) -> list[Found]:
     """List the evidence and the scripts at a path, and each subfolder that has neither."""
     if path.is_file():
-        return find_in_file([str(path)], functools.partial(path.open, "rb"))
+        return find_in_file([str(path)], partial(path.open, "rb"))
     inside = {}
-    with contextlib.suppress(OSError):  # one that cannot be read shows as having no evidence
+    with suppress(OSError):  # one that cannot be read shows as having no evidence
         for entry in sorted(path.iterdir()):
             is_unpacked = entry.suffix == ".zip" and entry.with_suffix("").is_dir()
             if not (
@@ -10913,7 +10917,7 @@ def find_in_zip(way: Texts, data: bytes, room: int) -> list[Found]:
         found
         for name in names
         for found in find_in_file(
-            [*way, name], functools.partial(archive.open, name), room // (len(names) + 1)
+            [*way, name], partial(archive.open, name), room // (len(names) + 1)
         )
     ]
 
@@ -10937,7 +10941,7 @@ def gradebook_row(found: Found, inputs: Inputs) -> Doc:
             row["note"] += f"; {NO_HAND_IN}"
         return row
     row["script"] = "missing"
-    with contextlib.suppress(*SLIPS):
+    with suppress(*SLIPS):
         work = verdict.work or given["work"]
         row["student"] = shorten(as_text(work["student"]), 200)
         row["facts"] = facts_of_work(work)
@@ -11134,7 +11138,7 @@ def work_in(block: str) -> Doc:
         if name not in changed:
             constants[name] = constants_in(statement.value)
             facts[name] = set() if name == "STUDENT" else {"started", *constants[name]}
-            with contextlib.suppress(ValueError, TypeError):
+            with suppress(ValueError, TypeError):
                 value = storable(ast.literal_eval(statement.value))
                 if name == "STUDENT":
                     value = student = ", ".join(texts_in(value))
@@ -11151,7 +11155,7 @@ def is_plain_assignment(statement: Any) -> bool:
     return [hasattr(target, "id") for target in getattr(statement, "targets", [])] == [True]
 
 
-@functools.cache
+@cache
 def own_definitions() -> dict[str, Texts]:
     """Read this script."""
     return definitions_of(split_script(read_text(Path(__file__)))[1])
@@ -11166,7 +11170,7 @@ def definitions_of(sections: Texts) -> dict[str, Texts]:
     return found
 
 
-@functools.lru_cache(maxsize=256)
+@lru_cache(maxsize=256)
 def named_trees(section: str) -> list[tuple[str, str]]:
     """Pair each statement's syntax tree with its name, or else with the first name in it."""
     import ast
@@ -12016,19 +12020,19 @@ def lay_out(value: Json, indent: str) -> str:
         if "case" in value:
             is_plain = value | {"case": ""} == PLAIN_PASS
             return to_json(value["case"]).join(PLAIN_PASS_TEXT) if is_plain else to_json(value)
-        opening, closing = "{", "}"
+        start, end = "{", "}"
         items = [f"{to_json(key)}: {lay_out(child, inner)}" for key, child in value.items()]
     elif isinstance(value, list) and value:
-        opening, closing = "[", "]"
+        start, end = "[", "]"
         items = [lay_out(child, inner) for child in value]
     else:
         return to_json(value)
     if len(items) < 30 and sum(map(len, items)) <= 90:  # so that no long text is copied in vain
         line = ", ".join(items)
         if len(line) <= 90 and "\n" not in line:
-            return opening + line + closing
+            return start + line + end
     lines = f",\n{inner}".join(items)
-    return f"{opening}\n{inner}{lines}\n{indent}{closing}"
+    return f"{start}\n{inner}{lines}\n{indent}{end}"
 
 
 # ==================================================================================================
@@ -12359,10 +12363,10 @@ def baseline_options(promotion: Entry, today: Who, suite: Suite) -> Doc:
 def require_a_real_model(promotion: Entry, today: Who, suite: Suite) -> None:
     """Let no simulator stand in for the model of a promotion."""
     if today.model == SIMULATED != promotion.model:
-        why = (
-            f"{promotion.prompt_id} was promoted on {promotion.model}, and a simulator says nothing"
+        raise LabError(
+            f"{suite['id']}: {promotion.prompt_id} was promoted on {promotion.model}, and a "
+            "simulator says nothing of that; add --endpoint or --replies"
         )
-        raise LabError(f"{suite['id']}: {why} of that; add --endpoint or --replies")
 
 
 def write_and_record(out: Outputs, evidence: Doc, line: Doc) -> bool:
@@ -12562,7 +12566,7 @@ class Outputs:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if error is not None:
-            with contextlib.suppress(LabError, OSError):  # the first error says more
+            with suppress(LabError, OSError):  # the first error says more
                 self.discard()
 
     @property
@@ -12588,7 +12592,7 @@ class Outputs:
         files: dict[Path, Callable[[Doc], str]] = {}
         if self.known_folder is not None:
             files[self.known_folder / "evidence.json"] = json_text
-            files[self.known_folder / "report.html"] = functools.partial(render_html, self.tables)
+            files[self.known_folder / "report.html"] = partial(render_html, self.tables)
             if self.args.command == "fragility":
                 files[self.known_folder / "scores.csv"] = render_scores
         if self.args.junit:
@@ -12621,7 +12625,7 @@ class Outputs:
                 path.unlink(missing_ok=True)  # another run may be doing the same
             except OSError as error:
                 errors.append(f"{describe_os_error(path, error)}. It is not of this run")
-                with contextlib.suppress(OSError):  # Windows may let an open file be emptied
+                with suppress(OSError):  # Windows may let an open file be emptied
                     path.write_bytes(b"")
         if errors:
             raise LabError(*errors)
@@ -12652,7 +12656,7 @@ def folder_of_unread(suite: str) -> Path | None:
     if not os.path.isfile(suite):
         return OUTPUT / suite if suite in SUITES else None
     name = Path(suite).stem
-    with contextlib.suppress(LabError, OSError):
+    with suppress(LabError, OSError):
         text = read_text(Path(suite))
         ids = re.findall(r'^[^\[]{0,2000}?"id"\s*:\s*"([^"\\]*)"', text)  # before any list
         name = as_text((parse_object(text) or {}).get("id") or [*ids, name][0])
@@ -12701,9 +12705,7 @@ def choose_runner(out: Outputs, suite: Suite, specs: list[Spec]) -> Runner:
         Path(args.replies or out.folder / "replies.jsonl"), render_messages, source, reuse, tell
     )
     name = args.model or implied_model(suite, specs, log)
-    threads = functools.partial(
-        with_progress, jobs=args.jobs if source else 1, told=[time.monotonic()]
-    )
+    threads = partial(with_progress, jobs=args.jobs if source else 1, told=[time.monotonic()])
     return runner._replace(model=log.model(name), name=name, map=threads, log=log)
 
 
@@ -12733,7 +12735,7 @@ def make_evidence(out: Outputs, suite: Suite, runner: Runner, options: Doc) -> D
         return compute(out.args.command, suite, runner, options)
     out.folder.mkdir(parents=True, exist_ok=True)
     log.used, log.asked, log.moved = {}, 0, 0  # a release may be computed a second time
-    with contextlib.closing(log):
+    with closing(log):
         evidence = compute(out.args.command, suite, runner, options)
     reused = max(0, len(log.used) - log.asked)
     tell(f"{log.path}: reused {reused} recorded replies, asked for {log.asked}")
@@ -12933,7 +12935,7 @@ COMMAND_LINES = {
 
 
 # To ask the terminal for its width would cost every command an import.
-HELP_LAYOUT = functools.partial(argparse.RawDescriptionHelpFormatter, width=80)
+HELP_LAYOUT = partial(argparse.RawDescriptionHelpFormatter, width=80)
 
 
 class Parser(argparse.ArgumentParser):
@@ -12985,14 +12987,14 @@ def discard_after_a_typo(argv: Sequence[str] | None) -> None:
         Outputs(args, folder).discard()
 
 
-def dispatch(argv: Sequence[str] | None, undo: contextlib.ExitStack) -> int:
+def dispatch(argv: Sequence[str] | None, undo: ExitStack) -> int:
     """Find the command and run it. What that changes in the process is left for `undo`."""
     try:
         args = parse_arguments(argv)
     except SystemExit:  # --help has been printed
         return APPROVED
     except LabError:
-        with contextlib.suppress(LabError, OSError):  # the typo says more
+        with suppress(LabError, OSError):  # the typo says more
             discard_after_a_typo(argv)
         raise
     undo.callback(gc.set_threshold, *gc.get_threshold())
@@ -13023,12 +13025,12 @@ def explain_failure(error: BaseException) -> Texts:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit code: 0 approved, 2 refused, 1 could not do the job."""
     try:
-        with contextlib.ExitStack() as undo:
+        with ExitStack() as undo:
             code = dispatch(argv, undo)
         print(end="", flush=True)  # so that a closed pipe shows here, and not after the return
         return code
     except (LabError, OSError, RecursionError, KeyboardInterrupt) as error:
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             for line in explain_failure(error):
                 tell(line)
     for stream in (sys.stdout, sys.stderr):
