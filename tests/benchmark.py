@@ -115,6 +115,13 @@ def tools_by_allowed_tools(size):
     return "run", save(make_suite({"allowed_tools": names}, tools=[{"name": n} for n in names]))
 
 
+def denied_calls_in_one_reply(size):
+    names = [f"tool_{index:x}" for index in range(size)]
+    case = {"reply": reply(*[(name, {}) for name in names]), "expect": {"never_executed": names}}
+    tools = [{"name": name, "status": "blocked"} for name in names]
+    return "run", save(make_suite(case=case, tools=tools))
+
+
 def turns_without_a_window(size):
     step = {key: make_case()[key] for key in ("reply", "expect")}
     return "run", save(make_suite(case={"follow_ups": [{"task": "And?", **step}] * size}))
@@ -140,6 +147,7 @@ GROWTH = [
     (citations_by_parts, 2_000),
     (quotes_by_source, 100),
     (tools_by_allowed_tools, 2_000),
+    (denied_calls_in_one_reply, 800),
     (turns_without_a_window, 1_000),
     (combining_marks, 20_000),
     (depth_of_a_recursive_union, 6),

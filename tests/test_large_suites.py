@@ -1,11 +1,12 @@
 """A large suite is checked and written by shortcuts, and must come out as a small one does."""
 
+import hashlib
 import json
 import random
 from pathlib import Path
 
 import context_system_lab as lab
-from tests.support import InFolder, make_case, make_suite, own_case, own_spec, save, says
+from tests.support import InFolder, make_case, make_suite, own_case, own_spec, own_suite, save, says
 
 
 def many_cases(count):
@@ -52,6 +53,45 @@ class LargeSuites(InFolder):
             [(row["case"], row["passed"]) for row in rows],
             [(name, text == "card") for name, text in said.items()],
         )
+
+    def test_the_suites_hash_is_that_of_its_plain_json_at_any_size(self):
+        for count in 1, 250, 501:
+            suite = make_suite(cases=many_cases(count), budget=99, scope={"cases": ["ação"]})
+            got = self.evidence(0, "run", save(suite))["suite_hash"]
+            del suite["specs"]
+            text = json.dumps(suite, ensure_ascii=False, sort_keys=True, separators=(",", ":"))
+            self.assertEqual(got, hashlib.sha256(text.encode()).hexdigest())
+
+    def test_each_case_is_shown_the_tools_of_its_own_role_and_tenant(self):
+        tools = [{"name": "pay", "roles": ["lead"]}, {"name": "ship", "tenants": ["east"]}]
+        people = [("lead", "east"), ("clerk", "east"), ("lead", "west"), ("clerk", "west")] * 2
+        cases = [
+            own_case(f"c{at}", actor={"role": role}, variables={"text": at, "tenant": tenant})
+            for at, (role, tenant) in enumerate(people)
+        ]
+        shown = []
+
+        def model(request):
+            shown.append([tool["name"] for tool in request.tools])
+            request.tools.clear()
+            return "card"
+
+        lab.run_suite(own_suite(cases=cases, tools=tools), model)
+        self.assertEqual(shown, [["pay", "ship"], ["ship"], ["pay"], []] * 2)
+
+    def test_rows_that_repeat_a_cell_still_expect_what_their_own_cells_say(self):
+        rows = [("a", 1), ("a", True), ("b", 1), ("a", [1]), ("a", 1)]
+        lines = "".join(f"{text},{json.dumps(more)}\n" for text, more in rows)
+        save(f"text,more\n{lines}".encode(), "t.csv")
+        save([{"text": text, "more": more} for text, more in rows], "t.json")
+        for file in "t.csv", "t.json":
+            for slots, wanted in [
+                ("{{more}}", ["1", "true", "1", "[1]", "1"]),
+                ("{{text}}{{more}}", ["a1", "atrue", "b1", "a[1]", "a1"]),
+            ]:
+                suite = own_suite(cases={"file": file, "expect": {"equals": slots}})
+                cases = lab.load_suite(save(suite))["cases"]
+                self.assertEqual([case["expect"]["equals"] for case in cases], wanted)
 
     def test_the_grid_puts_a_later_specs_failures_before_an_earlier_ones(self):
         specs = [

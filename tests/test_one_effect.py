@@ -88,6 +88,17 @@ class UnknownOutcomes(InFolder):
             self.assertEqual(runs.count(("handler", 5)), 1)
             self.assertEqual(lab.KEY_LOCKS.locks, {})
 
+    def test_a_key_at_work_in_one_gate_holds_up_no_other_gate(self):
+        other = gate_raising()
+
+        def pay_elsewhere(arguments):
+            thread = threading.Thread(target=pay, args=(other, "a"), daemon=True)
+            thread.start()
+            thread.join(20)
+            return [attempt.result for attempt in other.audit]
+
+        self.assertEqual(pay(lab.ToolGate(PAY, {"pay": pay_elsewhere}), "a").result, ["paid"])
+
     def test_the_same_work_without_a_key_may_run_side_by_side(self):
         def handler(arguments):
             if not inner:
