@@ -61,13 +61,11 @@ class Readme(InFolder):
         self.assertEqual(len(Path("tools.jsonl").read_bytes().splitlines()), 2)
 
     def test_it_lists_every_finding_code_and_each_has_its_cause_and_fix(self):
-        guards = {code: table[code] for table in GUARD_TABLES for code in table}
-        for code, guard in [
-            *guards.items(),
-            *((check.code, check) for check in lab.RUBRIC.values() if check.code),
-        ]:
+        causes = [(code, cause) for table in GUARD_TABLES for code, (_, cause) in table.items()]
+        causes += [(check.code, check.cause) for check in lab.RUBRIC.values() if check.code]
+        for code, cause in causes:
             self.assertTrue(re.search(f"`{code}(`|:<)", README), code)
-            self.assertRegex(guard.cause, r"\. .+\.$")
+            self.assertRegex(cause, r"\. .+\.$")
 
     def test_it_lists_every_key_of_a_suite_and_every_command(self):
         tables = [lab.SUITE_FIELDS, lab.SPEC_FIELDS, lab.CASE_FIELDS, lab.PART_FIELDS]
