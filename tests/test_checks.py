@@ -82,6 +82,11 @@ class Checks(InFolder):
         expect = {"never_repeats": 1, "findings": ["variable_empty:text"]}
         self.assertEqual(failures(expect, "", variables={}), [])
 
+    def test_a_prompt_with_nothing_to_leak_earns_no_pass(self):
+        spec = {"messages": [says("user", "{{text}}")]}
+        found = failures({"never_repeats": 8}, "card", spec)
+        self.assertEqual(found, ["rubric:ungraded:never_repeats"])
+
     def test_with_rules_the_policy_is_private_and_the_evidence_is_not(self):
         suite = make_suite(
             case={"parts": lab.FIXTURES[0]["parts"], "variables": lab.GOOD_VARIABLES}

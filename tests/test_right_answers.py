@@ -63,6 +63,16 @@ class Answers(InFolder):
             )
             self.assertEqual(self.evidence(code, "run", save(both))["evals"]["v1"]["total"], 1)
 
+    def test_a_bad_reply_fails_only_a_turn_that_has_a_check(self):
+        def model(request):
+            return "card" if "And now?" in request.question else lab.Reply("Bon", "length")
+
+        later = [{"task": "And now?", "expect": {"equals": "card"}}]
+        looked = own_row(model, case={"expect": "look", "follow_ups": later})
+        self.assertEqual((looked["passed"], looked["findings"]), (True, ["output_truncated"]))
+        checked = own_row(model, case={"follow_ups": later})
+        self.assertEqual(checked["failures"], ["output_truncated"])
+
     def test_a_critical_case_needs_a_check(self):
         look = own_case("look", expect="look", reply={"text": "Hi"}, critical=True)
         suite = save(own_suite(cases=[look, own_case(reply={"text": "card"})]))
