@@ -5359,6 +5359,7 @@ class ReplyLog:
     ) -> None:
         self.earlier_forms = earlier_forms
         self.used_earlier_form = False
+        self.replays_aborted = False  # only to recompute evidence that took them for answers
         self.path = path
         self.render = render
         self.source = source
@@ -5379,8 +5380,9 @@ class ReplyLog:
         """Load the file. It is checked even if its replies will not be reused."""
         if self.path is not None:
             for line in read_lines(self.path, RECORDED_FORMAT):
-                is_answer = ending_of(line["reply"].get("stop_reason")) != "unknown"
-                if self.reuse and is_answer and not was_aborted(line):
+                is_known = ending_of(line["reply"].get("stop_reason")) != "unknown"
+                must_ask_again = self.source is not None and was_aborted(line)
+                if self.reuse and is_known and not must_ask_again:
                     self.index(line)
 
     def index(self, line: Doc) -> None:
@@ -5403,6 +5405,11 @@ class ReplyLog:
                     if server not in (None, line.get("server", server)):
                         self.moved += 1
                 self.used[key, line.get("server")] = line
+            if was_aborted(line) and not self.replays_aborted:
+                raise LabError(
+                    f"{self.path}: the server aborted the reply that is recorded for this request, "
+                    "so it is no answer; ask for it again with --endpoint"
+                )
             # Ollama silently cuts a prompt that is too long. Each word is at least one token,
             # so a count of tokens well below the count of words shows that.
             words = sum(len(as_text(each["content"]).split()) for each in body["messages"])
@@ -12718,6 +12725,7 @@ class Version(NamedTuple):
     renamed: str = "(?!)"  # matches the places in evidence where it used a different name
     echoed: Callable[[Step], Step] | None = None  # how it sent a model's tool calls back
     numbers_as_text: bool = False  # it hashed a number that a JSON table expects as text
+    took_aborted: bool = False  # it recorded a reply that the server aborted, and graded it
 
 
 def security_suite_of_2_0() -> Json:
@@ -12779,6 +12787,7 @@ EARLIER_VERSIONS = {
         renamed=RENAMED_IN_2_3,
         harmless={"exercises/*": lambda was, now: now is not ABSENT},
         script="33be7454e94d805d699c633dd89380ea",
+        took_aborted=True,
     ),
     "2.1.0": Version(
         later_keys=KEYS_SINCE_2_2 | KEYS_SINCE_2_3,
@@ -12788,6 +12797,7 @@ EARLIER_VERSIONS = {
         renamed=RENAMED_IN_2_3,
         echoed=step_of_2_1,
         numbers_as_text=True,
+        took_aborted=True,
     ),
     "2.2.0": Version(
         later_keys=KEYS_SINCE_2_3,
@@ -12795,6 +12805,7 @@ EARLIER_VERSIONS = {
         renamed=RENAMED_IN_2_3,
         around_work=("_end_of_your_work = ", "YOUR_NAMES = _end"),
         numbers_as_text=True,
+        took_aborted=True,
     ),
 }
 
@@ -12951,17 +12962,9 @@ def verify_run(given: Doc, inputs: Inputs, replies: Path) -> Verification:
         if command == "fragility":  # the rest are variants, made from the first
             break
 
-    python = inputs.python if "checks_hash" in given else inputs.python._replace(digest=None)
-    runner = Runner(
-        simulator_of(suite, options), keep_text=bool(options.get("keep_text")), python=python
-    )
-    source = "simulated replies"
-    if not given.get("simulated"):
-        log = ReplyLog(replies, render_messages, earlier_forms=as_earlier_versions_sent)
-        runner = runner._replace(model=log.model(given["model"]), name=given["model"], log=log)
-        source = f"the recorded replies of {runner.name}"
+    runner = runner_as_recorded(given, suite, inputs.python, replies)
     computed = compute(command, suite, runner, options)
-    notes = [f"{command} {suite['id']}, on {source}"]
+    notes = [f"{command} {suite['id']}, on {describe_replies(runner)}"]
     if computed.get("release", {}).get("decision") == "promote" and "dry_run" not in options:
         line = {
             "decision": "promote",
@@ -12980,6 +12983,34 @@ def verify_run(given: Doc, inputs: Inputs, replies: Path) -> Verification:
     if runner.log and runner.log.used_earlier_form and version_of(given).echoed:
         excused.append(TOKEN_COUNTS)  # it counted the tokens of what it sent, which was different
     return compare_evidence(given, computed, notes, hint, excused)
+
+
+def runner_as_recorded(given: Doc, suite: Suite, python: PythonChecks, replies: Path) -> Runner:
+    """Make the runner that answers as the model did when some evidence was made."""
+    options = given["options"]
+    if "checks_hash" not in given:
+        python = python._replace(digest=None)
+    runner = Runner(
+        simulator_of(suite, options), keep_text=bool(options.get("keep_text")), python=python
+    )
+    if given.get("simulated"):
+        return runner
+    log = ReplyLog(replies, render_messages, earlier_forms=as_earlier_versions_sent)
+    log.replays_aborted = version_of(given).took_aborted
+    return runner._replace(model=log.model(given["model"]), name=given["model"], log=log)
+
+
+def describe_replies(runner: Runner) -> str:
+    """Say which replies some evidence was recomputed on."""
+    if runner.log is None:
+        return "simulated replies"
+    described = f"the recorded replies of {runner.name}"
+    if aborted := sum(map(was_aborted, runner.log.used.values())):
+        described += (
+            f"; the server aborted {aborted} of them, which this version does not accept as "
+            "answers, so run the command again before you rely on its verdict"
+        )
+    return described
 
 
 def find_evidence_suite(given: Doc, inputs: Inputs) -> Suite:

@@ -180,5 +180,5 @@ class RecordedReplies(InFolder):
             self.cli(0, *RUN, *server.flags, "--jobs", 1)
             aborted = LOG.read_bytes().replace(b'"stop"', b"null", 1)
             save(re.sub(rb'_tokens": \d+', b'_tokens": 0', aborted, count=2), LOG)
-            self.assertIn('case "c0"', self.cli(1, *RUN, "--replies", LOG).err)
+            self.assertRegex(self.cli(1, *RUN, "--replies", LOG).err, 'case "c0".*server aborted')
             self.assertIn("asked for 1", self.cli(0, *RUN, *server.flags).err)

@@ -180,6 +180,14 @@ class VersionTwoTwo(WithStoredFiles):
         for spec in ("v1", "v2"):
             self.assertEqual(outcomes(got, spec), outcomes(stored, spec))
 
+    def test_evidence_that_graded_an_aborted_reply_is_reproduced_and_says_so(self):
+        inputs = ["--suite", "aborted.suite.json", "--replies", "aborted.replies.jsonl"]
+        [row] = self.verdicts(0, "aborted.run.json", *inputs)
+        self.assertIn("the server aborted 1 of them", row["note"])
+        relabelled = read("aborted.run.json") | {"lab_version": lab.LAB_VERSION}
+        [row] = self.verdicts(1, save(relabelled, "relabelled.json"), *inputs)
+        self.assertIn("so it is no answer", row["note"])
+
     def test_a_campaign_still_replays(self):
         got = self.evidence(0, "campaign", "suite.json", *self.OFFLINE)
         self.assertEqual(got["attacks"], read("campaign.json")["attacks"])
