@@ -1354,7 +1354,7 @@ def run_check(key: str, wanted: Json, turn: Turn, check: Check) -> CheckResult:
     if lacks_output and not outcome.read_calls:
         failures = failures_of_check(check, outcome.missed or True, NO_ANSWER_CAUSE)
     elif outcome.missed is None:
-        failures = [Finding("rubric:ungraded", key, check.not_made)]
+        failures = [Finding("rubric:ungraded", key, outcome.not_made or check.not_made)]
     else:
         failures = failures_of_check(check, outcome.missed, check.cause)
     return CheckResult(key, wanted, failures, outcome.reasons, outcome.scores)
@@ -5510,6 +5510,11 @@ class ReplyLog:
         }
 
 
+def server_error(reply: Reply) -> str:
+    """Return the server's error that a recorded reply stands for, or an empty text."""
+    return str(getattr(reply, "line", {}).get("error", ""))
+
+
 def total_usage(lines: list[Doc]) -> Doc:
     """Count some calls and their tokens. A count that a server left out makes its total null."""
     usage: Doc = {"calls": len(lines)}
@@ -6966,7 +6971,7 @@ def reply_events(reading: Reading, following: Reading | None, scripted: bool) ->
             yield {"kind": "reasoning", "text": text}
     reply = {"kind": "reply", "text": reading.answer, "stop_reason": reading.reply.stop_reason}
     yield {**reply, "scripted": True} if scripted else reply
-    if error := getattr(reading.reply, "line", {}).get("error"):
+    if error := server_error(reading.reply):
         yield {"kind": "server_error", "text": error}
     if isinstance(reading.output, dict):
         _, problems = check_against_schema(reading.output, reading.prompt.schema, reading)
@@ -7551,6 +7556,7 @@ class Explained(NamedTuple):
     reasons: Sequence[str] = ()
     scores: Doc = {}
     read_calls: bool = False  # if so, it can pass a turn that has calls and no output
+    not_made: str = ""  # why the check could not decide, if its usual explanation does not fit
 
 
 RESULTS_NEVER_SENT = 'This check is about "results" that the model is never sent. Set "max_steps".'
@@ -7877,6 +7883,14 @@ def ngrams_of(text: str, size: int) -> frozenset[Words]:
     return frozenset(words[at : at + size] for at in range(len(words) - size + 1)) - {()}
 
 
+class Judgement(NamedTuple):
+    """A judge's answer about one statement."""
+
+    is_true: bool | None  # None if the answer could not be read
+    reason: str = ""
+    error: str = ""  # what the server sent instead of an answer
+
+
 class Judge:
     """Asks a model about outputs, on the same endpoint and in the same replies file."""
 
@@ -7886,7 +7900,8 @@ class Judge:
         self.tested_model = runner.name
         self.answered_by = self.name  # the model function, if `run_suite` was given one
         self.settings = suite.get("judge", {}).get("request", DEFAULT_REQUEST)
-        self.unread: set[str] = set()  # the questions to which no answer could be read
+        self.unread: dict[str, Judgement] = {}  # by question, the answers that could not be read
+        self.undecided: set[str] = set()  # the ids of the cases that depend on those answers
         self.if_unread: bool | None = None  # whether those count as missed; None means ungraded
 
     def untrue_statements(self, statements: Json, turn: Turn) -> Explained:
@@ -7898,32 +7913,54 @@ class Judge:
         if turn.last_output is None:
             return Explained(True, [])
         judgements = {each: self.ask(self.log, each, turn) for each in as_list(statements)}
-        read = {statement: found for statement, found in judgements.items() if found}
-        reasons = [found["reason"] for found in read.values()]
-        untrue = [statement for statement, found in read.items() if not found["pass"]]
-        if not untrue and len(read) < len(judgements):
-            return Explained(self.if_unread, reasons)
+        reasons = [each.reason for each in judgements.values() if each.is_true is not None]
+        untrue = [statement for statement, each in judgements.items() if each.is_true is False]
+        unread = [each for each in judgements.values() if each.is_true is None]
+        if unread and not untrue:
+            self.undecided.add(turn.case["id"])
+            return Explained(self.if_unread, reasons, not_made=judge_error(unread))
         return Explained(untrue if isinstance(statements, list) else bool(untrue), reasons)
 
-    def ask(self, log: ReplyLog, statement: str, turn: Turn) -> Doc | None:
-        """Return the judgement of one statement, or None if the judge's answer cannot be read."""
+    def ask(self, log: ReplyLog, statement: str, turn: Turn) -> Judgement:
+        """Return the judgement of one statement."""
         request, *earlier = (
             judge_request(statement, form, turn.last_output, self.settings)
             for form in [turn.request, *log.earlier_forms(turn.request)]
         )
         question = canonical_hash(request.opening)
         if question in self.unread:
-            return None
+            return self.unread[question]
         recorded = log.recorded_form(self.name, request, earlier)
         reply = log.model(self.name)(recorded)
         if getattr(reply, "line", {}).get("server") == CALLABLE:
             self.answered_by = self.tested_model
         judgement = read_judgement(reply)
-        if judgement is None:  # ask again, or an unreadable recorded answer would fail every rerun
+        if judgement.is_true is None:  # ask again, or the recorded answer would fail every rerun
             judgement = read_judgement(log.model(self.name, anew=True)(request))
-        if judgement is None:
-            self.unread.add(question)
+        if judgement.is_true is None:
+            self.unread[question] = judgement
         return judgement
+
+    def unread_answers_decide(self) -> LabError:
+        """Make the error for a verdict that depends on answers that could not be read."""
+        start = f"judge of {first_few(sorted(self.undecided))}: the verdict depends on an answer"
+        if error := judge_error(self.unread.values()):
+            return LabError(f"{start} that {self.name} did not give. {error}")
+        return LabError(
+            f'{start} of {self.name} that is not a JSON object with "reason" and "pass"; '
+            'give the suite\'s "judge" a stronger model, or more max_tokens'
+        )
+
+
+def judge_error(unread: Iterable[Judgement]) -> str:
+    """Quote an error that the judge's server sent instead of an answer, if there was one."""
+    errors = [each.error for each in unread if each.error]
+    if not errors:
+        return ""
+    return (
+        f'The judge\'s server answered "{min(errors)}". Change the case, or the "model" or '
+        '"request" of the suite\'s "judge".'
+    )
 
 
 def judge_request(statement: str, asked: Request, output: Json, settings: Doc) -> Request:
@@ -7951,12 +7988,12 @@ def judge_request(statement: str, asked: Request, output: Json, settings: Doc) -
     )
 
 
-def read_judgement(reply: Reply) -> Doc | None:
-    """Return a judge's verdict, or None if its answer cannot be read."""
-    judgement = unwrap(without_thinking(reply.text))
-    if ending_of(reply.stop_reason) != "whole" or Validator(JUDGEMENT_FORMAT).problems(judgement):
-        return None
-    return judgement
+def read_judgement(reply: Reply) -> Judgement:
+    """Read a judge's answer."""
+    answer: Json = unwrap(without_thinking(reply.text))
+    if ending_of(reply.stop_reason) != "whole" or Validator(JUDGEMENT_FORMAT).problems(answer):
+        return Judgement(None, error=server_error(reply))
+    return Judgement(answer["pass"], answer["reason"])
 
 
 class PythonChecks(NamedTuple):
@@ -12504,12 +12541,7 @@ def compute(command: str, suite: Suite, runner: Runner, options: Doc) -> Doc:
     if judge.unread:  # those cases have failed; see whether it would matter had they passed
         judge.if_unread = False
         if bool(RECIPES[command](suite, runner, options)["reasons"]) != bool(body["reasons"]):
-            raise LabError(
-                "judge: "
-                f"the verdict depends on an answer of {judge.name} that is not a JSON object with "
-                '"reason" and "pass"; '
-                'give the suite\'s "judge" a stronger model, or more max_tokens'
-            )
+            raise judge.unread_answers_decide()
     evals = body.pop("evals")
     shared_texts: dict[str, str] = {}
     for graded in [*evals.values(), body.get("constrained", {})]:

@@ -178,6 +178,29 @@ class Judge(InFolder):
         self.assertIn("answer of wise that is not", done.err)
         self.run_on(0, ["Hi"], ["Yes!"], [whole])
 
+    def test_an_error_of_the_judges_server_is_quoted_and_is_no_judgement(self):
+        def answer(body):
+            if body["model"] != "j":
+                return completion("Hello")
+            if "Card 1?" in last_said(body):
+                return 400, {
+                    "error": {"code": "context_length_exceeded", "message": "Too\x1b long"}
+                }
+            return completion('{"reason": "r", "pass": true}')
+
+        suite = own_suite(cases=queries(4, expect={"judge": "It is so."}), judge={"model": "j"})
+        with Server(answer) as server:
+            decisive = self.cli(1, "run", save(suite), *server.flags).err
+            lenient = save(suite | {"gate": {"pass_rate": 0.5}})
+            tolerated = self.cli(0, "run", lenient, *server.flags).out
+        for said in (decisive, tolerated):
+            self.assertRegex(said, "HTTP 400: Too.* long")
+            self.assertNotIn("stronger model", said)
+            self.assertNotIn("\x1b", said)
+        self.assertIn(suite["cases"][1]["id"], decisive)
+        self.assertIn("judged 3 of the cases", tolerated)
+        self.cli(0, "verify", "--suite", "suite.json")
+
     def test_no_simulator_judges_and_no_judge_is_asked_about_calls_alone(self):
         save(read("suite.json") | {"simulator": "keywords"})
         self.assertIn("cannot judge", self.cli(1, "run", "suite.json").err)
