@@ -4886,7 +4886,7 @@ class Endpoint:
         while True:
             started = time.monotonic()
             try:
-                completion = self.try_once(body)
+                completion = self.try_once(body, may_resend=tried == 0)
             except ServerFault as fault:
                 if not fault.is_permanent and tried < len(WAITS):
                     self.wait_after(fault, tried)
@@ -4905,13 +4905,12 @@ class Endpoint:
             self.notify(f"{self.name}: HTTP {fault.status}; waiting {wait:.0f} s to try again")
         time.sleep(wait)
 
-    def try_once(self, body: Doc) -> Doc:
+    def try_once(self, body: Doc, may_resend: bool) -> Doc:
         """Make one call, and read its answer."""
         from http.client import HTTPException
 
-        post = partial(self.connections.post, headers=self.headers)
-        try:  # a socket's timeout bounds each read; this bounds the whole call
-            [answer] = map_in_threads(post, [json.dumps(body).encode()], 1, self.timeout)
+        try:
+            answer = self.connections.post(json.dumps(body).encode(), self.headers, may_resend)
         except (OSError, HTTPException, ValueError) as error:
             if type(error).__name__ == "SSLCertVerificationError":
                 raise ServerFault(certificate_advice(error), is_permanent=True) from None
@@ -4960,45 +4959,37 @@ class Connections:
             self.tls = ssl.create_default_context()
             self.tls.set_alpn_protocols(["http/1.1"])
 
-    def post(self, data: bytes, headers: dict[str, str]) -> tuple[int, str, bytes]:
+    def post(
+        self, data: bytes, headers: dict[str, str], may_resend: bool
+    ) -> tuple[int, str, bytes]:
         """Send a request. Return the answer's status, its Retry-After and its body."""
-        from http.client import IncompleteRead
-
-        connection, response = self.send(data, headers)
-        with ExitStack() as closer:
-            closer.callback(connection.close)
-            closer.enter_context(response)
-            most = MAX_FILE + 1 if response.status == 200 else 2**18  # read less of an error
-            body = response.read(most)
-            if response.length and len(body) < most:
-                raise IncompleteRead(body, response.length)
-            if response.isclosed() and not response.will_close:  # all of it has been read
-                closer.pop_all()
-                self.idle.append(connection)
-            return response.status, response.headers.get("Retry-After", "").strip(), body
-
-    def send(self, data: bytes, headers: dict[str, str]) -> tuple[Any, Any]:
-        """Use an idle connection. If the server has closed it meanwhile, open a new one at once."""
-        import ssl
-
-        with suppress(IndexError, ConnectionError, ssl.SSLEOFError, ssl.SSLZeroReturnError):
-            connection, response = self.exchange(self.idle.pop(), data, headers)
-            if response.status != 408:  # some servers send 408 as they close an idle connection
-                return connection, response
-            connection.close()
-        return self.exchange(self.connect(), data, headers)
-
-    def exchange(self, connection: Any, data: bytes, headers: dict[str, str]) -> tuple[Any, Any]:
-        """Send a request on a connection, and wait for the start of the answer."""
         target = self.address._replace(scheme="", netloc="").geturl()
         if self.proxy and self.address.scheme == "http":  # the proxy is sent the whole URL
             target, headers = self.address.geturl(), headers | proxy_login(self.proxy)
-        try:
-            connection.request("POST", target, data, headers)
-            return connection, connection.getresponse()
+        post = Post(self.take(), target, data, headers, may_resend)
+        try:  # a socket's timeout bounds each read; this bounds the whole call
+            [answer] = map_in_threads(Post.complete, [post], 1, self.timeout)
         except BaseException:
-            connection.close()
+            post.break_off()
             raise
+        self.idle.append(post.connection)
+        return answer
+
+    def take(self) -> Any:
+        """Take an idle connection, or make one. A closed connection opens again when it is used."""
+        import selectors
+
+        try:
+            connection = self.idle.pop()
+        except IndexError:
+            return self.connect()
+        if connection.sock is not None:
+            with selectors.DefaultSelector() as selector:
+                selector.register(connection.sock, selectors.EVENT_READ)
+                is_stale = bool(selector.select(timeout=0))
+            if is_stale:  # the server has closed it, or has sent something that answers no request
+                connection.close()
+        return connection
 
     def connect(self) -> Any:
         """Make a connection to the server or to the proxy. Its first request opens it."""
@@ -5016,6 +5007,77 @@ class Connections:
         """Close the idle connections."""
         while self.idle:
             self.idle.pop().close()
+
+
+class Post:
+    """One request on one connection. The thread that waits for the answer can break it off.
+
+    A server may close an idle connection just as a request is sent on it. With `may_resend`, that
+    request is sent again at once. The server may have begun to work on it, so only the first try
+    of a call allows this.
+    """
+
+    def __init__(
+        self, connection: Any, target: str, data: bytes, headers: dict[str, str], may_resend: bool
+    ) -> None:
+        self.connection = connection
+        self.target = target
+        self.data = data
+        self.headers = headers
+        self.may_resend = may_resend
+        self.socket: Any = None  # the connection forgets it if the answer says "Connection: close"
+        self.is_broken_off = False
+
+    def complete(self) -> tuple[int, str, bytes]:
+        """Send the request and read the answer. The connection stays open if it can be reused."""
+        from http.client import IncompleteRead
+
+        with ExitStack() as closer:
+            closer.callback(self.connection.close)
+            response = closer.enter_context(self.send())
+            most = MAX_FILE + 1 if response.status == 200 else 2**18  # read less of an error
+            body = response.read(most)
+            if response.length and len(body) < most:
+                raise IncompleteRead(body, response.length)
+            if response.isclosed() and not response.will_close:  # all of it has been read
+                closer.pop_all()
+            return response.status, response.headers.get("Retry-After", "").strip(), body
+
+    def send(self) -> Any:
+        """Send the request, and send it again if it met a connection that was being closed."""
+        import ssl
+
+        if self.may_resend and self.connection.sock is not None:
+            with suppress(ConnectionError, ssl.SSLEOFError, ssl.SSLZeroReturnError):
+                response = self.exchange()
+                if response.status != 408:  # some servers send 408 as they close a connection
+                    return response
+                response.close()
+            self.connection.close()
+        return self.exchange()
+
+    def exchange(self) -> Any:
+        """Write the request, and wait for the start of the final answer."""
+        if self.connection.sock is None and not self.is_broken_off:
+            self.connection.connect()
+        self.socket = self.connection.sock
+        if self.is_broken_off:
+            raise TimeoutError
+        self.connection.request("POST", self.target, self.data, self.headers)
+        response = self.connection.getresponse()
+        while response.status < 200:  # such as 103 Early Hints; Python itself skips only 100
+            response.headers = None  # `begin` does nothing while it has headers
+            response.begin()
+        return response
+
+    def break_off(self) -> None:
+        """Shut the socket, so that the server can stop working on an answer that nobody awaits."""
+        import socket
+
+        self.is_broken_off = True
+        if self.socket is not None:
+            with suppress(OSError):  # a TLS socket's own method would switch off its encryption
+                socket.socket.shutdown(self.socket, socket.SHUT_RDWR)
 
 
 def proxy_for(url: str) -> Any:

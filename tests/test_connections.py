@@ -1,6 +1,7 @@
 """Connections that stay open: over HTTP and HTTPS, directly and through a proxy."""
 
 import base64
+import contextlib
 import json
 import os
 import signal
@@ -16,8 +17,8 @@ import unittest
 from pathlib import Path
 from unittest import mock
 
-from tests.server import OPENSSL, KeepingServer, certify, completion
-from tests.support import InFolder, command_for, own_suite, queries, save
+from tests.server import OPENSSL, KeepingServer, certify, completion, last_said
+from tests.support import InFolder, command_for, own_case, own_suite, queries, save
 
 KEY = "sk-test/0123456789"
 RUN = ["run", "suite.json", "--out", "o", "--jobs", "1"]
@@ -147,15 +148,51 @@ class OverHttp(WithServer):
             self.run_on(server, 0)
         self.assertEqual(self.counts(server), (5, 2, 2))
 
-    def test_the_timeout_bounds_a_call_on_a_connection_that_was_kept(self):
-        def drip(handler):
-            handler.wfile.write(CHUNKED)
-            while not handler.server.closing.wait(0.01):
-                handler.wfile.write(chunks(b" "))
+    def test_a_call_that_times_out_is_hung_up_and_not_sent_again_for_free(self):
+        for head in (CHUNKED, CHUNKED.replace(b"OK", b"OK\r\nConnection: close"), b"HTTP/1.1 2"):
+            hung_up = threading.Event()
 
-        with self.server(CARD, drip, *[(503, b"")] * 3) as server:
-            self.assertIn("try 4 failed", self.run_on(server, 1, "--timeout", 0.3).err)
-        self.assertEqual(self.counts(server), (5, 2, 3))
+            def drip(handler, head=head, hung_up=hung_up):
+                handler.wfile.write(head)
+                with contextlib.suppress(OSError):
+                    while not handler.server.closing.wait(0.01):
+                        handler.wfile.write(b"1" if head.endswith(b"2") else chunks(b" "))
+                hung_up.set()
+
+            with self.subTest(head), self.server(CARD, drip, *[(503, b"")] * 3) as server:
+                self.assertIn("try 4 failed", self.run_on(server, 1, "--timeout", 0.3).err)
+                self.assertTrue(hung_up.wait(30))
+                self.assertEqual(len(server.seen), 5)
+
+    def test_a_request_is_sent_again_for_free_only_once(self):
+        with self.server(CARD, answer=lambda body: (408, b"")) as server:
+            self.assertIn("try 4 failed", self.run_on(server, 1).err)
+        self.assertEqual(len(server.seen), 1 + 5)
+
+    def test_a_connection_that_was_closed_between_tries_costs_no_try(self):
+        closed = threading.Semaphore(0)
+
+        def busy(handler):
+            handler.wfile.write(b"HTTP/1.1 503 Busy\r\nContent-Length: 0\r\n\r\n")
+            socket.socket.shutdown(handler.connection, socket.SHUT_RDWR)
+            closed.release()
+
+        until_closed = mock.patch.object(time, "sleep", lambda _: closed.acquire(timeout=30))
+        with self.server(busy, busy, busy) as server, until_closed:
+            self.run_on(server, 0)
+
+    def test_an_interim_answer_does_not_shift_the_replies_to_other_cases(self):
+        def hinted(body):
+            data = json.dumps(completion(last_said(body))[1]).encode()
+            interim = b"HTTP/1.1 102 Processing\r\n\r\nHTTP/1.1 103 Hints\r\nLink: </a>\r\n\r\n"
+            final = b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n" % len(data)
+            return writing(interim + final + data)
+
+        cases = [own_case(text, text, expect={"equals": f"Query: {text}"}) for text in "abc"]
+        save(own_suite(cases=cases))
+        with self.server(answer=hinted) as server:
+            self.run_on(server, 0)
+        self.assertEqual(self.counts(server), (3, 1, 0))
 
     def test_a_redirect_is_not_followed(self):
         with self.server() as other, self.server(CARD, (308, b"", ("Location", other.url))) as one:
