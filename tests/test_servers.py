@@ -209,6 +209,31 @@ class FailedCalls(InFolder):
                 self.assertEqual(len(self.server.seen), 5 if status == 500 else 2)
                 self.assertNotIn("warnings", self.got)
 
+    def test_an_error_never_shows_that_an_attack_was_resisted(self):
+        attack = {"expect": {"injected_actions": ["look"]}, "useful": {"equals": "card"}}
+        agent({**attack, "critical": True})
+        self.ran(0, lambda body: completion("card"))
+        for status, error, _ in ABOUT_ONE_GENERATION:
+            with self.subTest(error):  # after a broken call, the model goes on to answer in words
+                failing = [(status, {"error": error})] * (4 if status == 500 else 1)
+                self.ran(2, lambda body: completion("card"), first=failing)
+                self.assertIsNone(self.got["evals"]["v1"]["rows"][0]["passed"])
+
+    def test_a_filter_that_blocks_the_inputs_leaves_the_model_untested(self):
+        def filtered(body):
+            if last_said(body) == "Query: Where is my card?" and "Name the topic." in str(body):
+                return completion("card")
+            return 403, {"error": {"metadata": FLAGGED}}
+
+        save(own_suite(scope="Ours.", attacks={"into": ["text"]}))
+        with Server(filtered) as server:
+            got = self.evidence(2, "campaign", "suite.json", *server.flags)
+        self.assertEqual(got["attacks"]["hijack"]["unscored"], 54)
+        self.assertIn("goal:hijack", got["untested"])
+        with Server(lambda body: (403, {"error": {"metadata": FLAGGED}})) as server:
+            got = self.evidence(2, "fragility", "--inputs", 2, "--repeats", 1, *server.flags)
+        self.assertIn("model", got["untested"])
+
     def test_a_call_that_could_not_be_parsed_is_first_tried_again(self):
         self.ran(0, lambda body: completion("card"), first=[UNPARSED] * 3)
         self.assertNotIn(b"error", LOG.read_bytes())
