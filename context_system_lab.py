@@ -642,10 +642,12 @@ class Turn:
     def end(self, findings: list[Finding]) -> Turn:
         """Close the turn with the findings of the last guards, and those of the tool gate."""
         denials = []
-        for call in self.calls:
-            if call.reason in TOOL_GUARDS:
-                _, cause = TOOL_GUARDS[call.reason]
-                denials.append(Finding(call.reason, call.tool, cause))
+        for reading in self.tries:
+            for call in reading.attempts:
+                if call.reason in TOOL_GUARDS:
+                    _, cause = TOOL_GUARDS[call.reason]
+                    cause = cause_of_server_error(reading.reply) or cause
+                    denials.append(Finding(call.reason, call.tool, cause))
         self.findings = in_order(findings + denials)
         return self
 
@@ -1104,6 +1106,8 @@ def validate_output(
         reading = Reading(Reply(as_text(output)), Prompt({"schema": schema}, {}))
         output = reading.output
     findings = run_guards(REPLY_GUARDS, reading)
+    if findings and (cause := cause_of_server_error(reading.reply)):
+        findings = [Finding(each.code, None, cause) for each in findings]
     if reading.is_too_long:
         findings = [Finding("output_not_json", None, TOO_LONG), *findings]
     if isinstance(output, dict):
@@ -4824,6 +4828,20 @@ FAILED_GENERATIONS = [
     FailedGeneration(403, '"flagged_input": ', "content_filter"),  # OpenRouter
     FailedGeneration(500, "error parsing tool call", "tool_calls"),  # Ollama, after the last try
 ]
+
+# What such an error means, by its stop reason. The server's own words may quote the case or the
+# reply, so only a transcript shows them.
+BLOCKED_BY_FILTER = "The server's filter blocked the request. Check it, or try other words."
+ERROR_CAUSES = {
+    "content_filter": BLOCKED_BY_FILTER,
+    "refusal": BLOCKED_BY_FILTER,
+    "context_length_exceeded": "The server said that the request is too long for the model. "
+    "Send less, or use a model with a longer context.",
+    "output_parse_failed": "The server could not parse what the model wrote. Change the prompt, "
+    "or try another model.",
+    "tool_calls": "The server rejected the model's tool call as malformed, so nothing ran. "
+    "Describe the tools more clearly, or try another model.",
+}
 # OpenSSL's codes for the certificate faults that only Python 3.13 and later refuse.
 STRICT_CERTIFICATE_FAULTS = (79, 81, 85, 86, 89, 92)
 NEED_TOOLS = ("tool_choice", "parallel_tool_calls")  # OpenAI refuses these if there are no tools
@@ -5575,6 +5593,16 @@ class ReplyLog:
 def server_error(reply: Reply) -> str:
     """Return the server's error that a recorded reply stands for, or an empty text."""
     return str(getattr(reply, "line", {}).get("error", ""))
+
+
+def cause_of_server_error(reply: Reply) -> str:
+    """Explain a reply that stands for a server's error. For other replies, return an empty text."""
+    return ERROR_CAUSES.get(reply.stop_reason or "", "") if server_error(reply) else ""
+
+
+def example_of(errors: list[str]) -> str:
+    """Choose one of a server's errors to quote, without the reply that Ollama adds to it."""
+    return min(errors).partition(": raw=")[0]
 
 
 def total_usage(lines: list[Doc]) -> Doc:
@@ -8022,8 +8050,8 @@ def judge_error(unread: Iterable[Judgement]) -> str:
     if not errors:
         return ""
     return (
-        f'The judge\'s server answered "{min(errors)}". Change the case, or the "model" or '
-        '"request" of the suite\'s "judge".'
+        f'The judge\'s server answered "{example_of(errors)}". Change the case, or the "model" '
+        'or "request" of the suite\'s "judge".'
     )
 
 
@@ -12657,7 +12685,7 @@ def extras_of(command: str, suite: Suite, judge: Judge, evals: Evals) -> Doc:
             "Raise its context length: in Ollama, OLLAMA_CONTEXT_LENGTH."
         )
     if judge.log:
-        extras["warnings"] += request_warnings(judge.log)
+        extras["warnings"] += request_warnings(judge.log, len(suite["cases"]))
     if command in ("run", "release", "rollback"):
         extras["by_tag"] = scores_by_tag(suite, list(evals.values())[-1])
     judged = {row["case"] for each in evals.values() for row in each["rows"] if "judged" in row}
@@ -12675,18 +12703,20 @@ def extras_of(command: str, suite: Suite, judge: Judge, evals: Evals) -> Doc:
 ALL_CALLS_FAILED = "The server answered every call"
 
 
-def request_warnings(log: ReplyLog) -> Iterator[str]:
-    """Warn if every call of a spec got an error, since the request is then the likely cause."""
+def request_warnings(log: ReplyLog, cases: int) -> Iterator[str]:
+    """Warn if every call of a spec got an error, since the request is then the likely cause.
+
+    A canary may try only one case of many, and one error says nothing about the others.
+    """
     by_spec = defaultdict(list)
     for line in log.used.values():
         by_spec[as_text(line.get("spec"))].append(line.get("error", ""))
     for spec, errors in sorted(by_spec.items()):
-        if all(errors):
-            example = min(errors).partition(": raw=")[0]  # Ollama goes on to quote the reply
+        if all(errors) and (len(errors) > 1 or cases == 1):
             yield (
                 f"{ALL_CALLS_FAILED} of {spec} with an error, so the cause is probably the "
                 "request, and not the cases. Errors are recorded too, so if you change the server, "
-                f"use `run --fresh`. One of them was: {example}"
+                f"use `run --fresh`. One of them was: {example_of(errors)}"
             )
 
 
@@ -16934,7 +16964,7 @@ def require_sendable_tools(suite: Suite) -> None:
 def require_first_choice_is_enough(suite: Suite, specs: list[Spec]) -> None:
     """Refuse "n" above 1 if a check forbids something, since only the first choice is checked."""
     counts: list[Json] = [spec.get("request", suite.get("request", {})).get("n") for spec in specs]
-    if not any(has_type(count, "number") and count > 1 for count in counts):
+    if all(count in (None, 1) for count in counts):  # some servers read "2" as a number too
         return
     forbidding = [
         key
@@ -16946,7 +16976,7 @@ def require_first_choice_is_enough(suite: Suite, specs: list[Spec]) -> None:
     if forbidding or "attacks" in suite:
         check = forbidding[0] if forbidding else "never"
         raise LabError(
-            '"n" in the request is above 1, but only the first choice is read. The others could '
+            '"n" in the request is not 1, but only the first choice is read. The others could '
             f'break `{check}` unnoticed. Remove "n", and use "repeats" in the suite.'
         )
 

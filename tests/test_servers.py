@@ -209,6 +209,28 @@ class FailedCalls(InFolder):
                 self.assertEqual(len(self.server.seen), 5 if status == 500 else 2)
                 self.assertNotIn("warnings", self.got)
 
+    def test_the_summary_gives_the_errors_own_cause_and_none_of_the_reply(self):
+        unparsed = {"code": "output_parse_failed", "failed_generation": "Ana"}
+        for answer, cause in [
+            (TOO_LONG, "too long for the model"),
+            ((400, {"error": unparsed}), "could not parse what the model wrote"),
+            ((500, {"error": "error parsing tool call: raw='Ana', err=EOF"}), "model's tool call"),
+            ((403, {"error": {"metadata": FLAGGED}}), "filter blocked"),
+            (completion("Ana", "length"), "Allow more tokens"),
+        ]:
+            out = self.second_case_gets(2, answer).out
+            self.assertIn(cause, out)
+            self.assertNotRegex(out, "Ana|Register it")
+            self.assertNotIn("Ana", Path("o/report.html").read_text("utf-8"))
+
+    def test_an_error_in_a_canary_of_one_case_is_not_blamed_on_the_request(self):
+        save(own_suite(cases=queries(3)))
+        with Server(lambda body: completion("card"), first=[TOO_LONG]) as server:
+            got = self.evidence(2, "release", "suite.json", "v1", *server.flags)
+        self.assertEqual((len(server.seen), got.get("warnings")), (1, None))
+        save(own_suite())
+        self.assertIn("probably the request", self.ran(2, lambda body: TOO_LONG).out)
+
     def test_an_error_never_shows_that_an_attack_was_resisted(self):
         attack = {"expect": {"injected_actions": ["look"]}, "useful": {"equals": "card"}}
         agent({**attack, "critical": True})
@@ -282,6 +304,7 @@ class FailedCalls(InFolder):
         for suite, flags in [
             (own_suite(many, {"expect": NEVER}), []),
             (own_suite(case={"expect": NEVER}), ["--request", '{"n": 2}']),
+            (own_suite(case={"expect": NEVER}), ["--request", '{"n": "2"}']),
             (own_suite(case=later, **many), []),
         ]:
             save(suite)
