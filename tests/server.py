@@ -33,6 +33,12 @@ def last_said(body):
     return body["messages"][-1]["content"]
 
 
+def hang(handler):
+    """Never answer, and tell the test that a call is stuck."""
+    handler.server.stuck.set()
+    handler.server.closing.wait()
+
+
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -62,7 +68,7 @@ class Server(ThreadingHTTPServer):
     def __init__(self, answer=fine, first=()):
         super().__init__(("127.0.0.1", 0), Handler)
         self.answer, self.first, self.seen = answer, list(first), []
-        self.closing = threading.Event()
+        self.closing, self.stuck = threading.Event(), threading.Event()
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.flags = ["--endpoint", self.url, "--model", "tiny"]
         threading.Thread(target=self.serve_forever, args=[0.005], daemon=True).start()

@@ -17,7 +17,7 @@ import unittest
 from pathlib import Path
 from unittest import mock
 
-from tests.server import OPENSSL, KeepingServer, certify, completion, last_said
+from tests.server import OPENSSL, KeepingServer, certify, completion, hang, last_said
 from tests.support import InFolder, command_for, own_case, own_suite, queries, save
 
 KEY = "sk-test/0123456789"
@@ -212,19 +212,13 @@ class OverHttps(WithAuthority, OverHttp):
 
     @unittest.skipIf(os.name == "nt", "a test cannot press Ctrl-C on Windows")
     def test_ctrl_c_ends_a_call_on_a_connection_that_was_kept(self):
-        stuck = threading.Event()
-
-        def hang(handler):
-            stuck.set()
-            handler.server.closing.wait()
-
         before = signal.signal(signal.SIGINT, signal.default_int_handler)  # not "ignore"
         self.addCleanup(signal.signal, signal.SIGINT, before)
         with self.server(CARD, hang) as server:
             command = [*command_for(), *RUN, *server.flags]
             child = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
             self.addCleanup(child.kill)
-            self.assertTrue(stuck.wait(60))
+            self.assertTrue(server.stuck.wait(60))
             child.send_signal(signal.SIGINT)
             self.assertRegex(child.communicate(timeout=60)[1], "^interrupted")
             self.assertEqual((child.returncode, len(server.connections)), (1, 1))

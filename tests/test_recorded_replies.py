@@ -12,7 +12,7 @@ from subprocess import PIPE
 from unittest import mock
 
 import context_system_lab as lab
-from tests.server import Server, completion, fine
+from tests.server import Server, completion, fine, hang
 from tests.support import (
     InFolder,
     command_for,
@@ -141,12 +141,6 @@ class RecordedReplies(InFolder):
 
     @unittest.skipIf(os.name == "nt", "a test cannot press Ctrl-C on Windows")
     def test_ctrl_c_ends_a_stuck_run_and_keeps_its_replies(self):
-        stuck = threading.Event()
-
-        def hang(handler):
-            stuck.set()
-            handler.server.closing.wait()
-
         with Server(first=[fine(), hang]) as server:
             command = [*command_for(), *RUN, *server.flags, "--jobs", "1"]
             before = signal.signal(
@@ -155,7 +149,7 @@ class RecordedReplies(InFolder):
             self.addCleanup(signal.signal, signal.SIGINT, before)
             child = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
             self.addCleanup(child.kill)
-            self.assertTrue(stuck.wait(60))
+            self.assertTrue(server.stuck.wait(60))
             child.send_signal(signal.SIGINT)
             self.assertRegex(child.communicate(timeout=60)[1], "^interrupted")
             self.assertEqual(child.returncode, 1)
