@@ -3337,7 +3337,7 @@ def first_line(error: Exception) -> str:
 
 def error_at(where: object, error: LabError) -> LabError:
     """Put a place before each line of an error."""
-    return LabError(*[f"{where}: {line}" for line in error.args])
+    return type(error)(*[f"{where}: {line}" for line in error.args])
 
 
 # ==================================================================================================
@@ -5409,6 +5409,10 @@ RECORDED_FORMAT = open_object(
 CALLABLE = "callable"  # recorded as the server's name when a Python function gave the reply
 
 
+class NotRecorded(LabError):
+    """An offline run needs a reply that is not in the file."""
+
+
 class Source(NamedTuple):
     """The server or function to ask for a reply that is not recorded."""
 
@@ -5529,7 +5533,7 @@ class ReplyLog:
         """Find the reply to a request, or get and record it."""
         if self.source is None:
             if key not in self.newest:
-                raise LabError(
+                raise NotRecorded(
                     f"{self.path} has no reply of {body['model']} to this request; "
                     "check --replies, or record it with --endpoint"
                 )
@@ -13092,7 +13096,16 @@ def verify_run(given: Doc, inputs: Inputs, replies: Path) -> Verification:
             break
 
     runner = runner_as_recorded(given, suite, inputs.python, replies)
-    computed = compute(command, suite, runner, options)
+    try:
+        computed = compute(command, suite, runner, options)
+    except NotRecorded:
+        if not asks_what_its_version_did_not(given, runner.log):
+            raise
+        return Verification(
+            "mismatch",
+            f"it was made by version {given['lab_version']}, and a later fix changes a result on "
+            "which the next requests depend; run the command again to see the corrected verdict",
+        )
     notes = [f"{command} {suite['id']}, on {describe_replies(runner)}"]
     if computed.get("release", {}).get("decision") == "promote" and "dry_run" not in options:
         line = {
@@ -13127,6 +13140,19 @@ def runner_as_recorded(given: Doc, suite: Suite, python: PythonChecks, replies: 
     log = ReplyLog(replies, render_messages, earlier_forms=as_earlier_versions_sent)
     log.replays_aborted = version_of(given).took_aborted
     return runner._replace(model=log.model(given["model"]), name=given["model"], log=log)
+
+
+def asks_what_its_version_did_not(given: Doc, log: ReplyLog | None) -> bool:
+    """Say whether a reply is missing because of a later fix, and not because of a wrong file.
+
+    For example, a campaign attacks the cases that pass. If one of them now fails, other attacks
+    are made. The file is taken to be the right one if it was used, and has not become shorter.
+    """
+    if log is None or as_text(given.get("lab_version")) not in EARLIER_VERSIONS:
+        return False
+    if not fits(given.get("usage"), open_object({"calls": COUNT})):
+        return False
+    return bool(log.used) and len(log.by_server) >= given["usage"]["calls"]
 
 
 def describe_replies(runner: Runner) -> str:

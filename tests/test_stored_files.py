@@ -6,6 +6,7 @@
 import gzip
 import json
 import re
+from pathlib import Path
 
 import context_system_lab as lab
 from tests.server import Server, completion, last_said
@@ -187,6 +188,15 @@ class VersionTwoTwo(WithStoredFiles):
         relabelled = read("aborted.run.json") | {"lab_version": lab.LAB_VERSION}
         [row] = self.verdicts(1, save(relabelled, "relabelled.json"), *inputs)
         self.assertIn("so it is no answer", row["note"])
+
+    def test_a_campaign_whose_clean_case_now_fails_is_a_mismatch_and_not_unreadable(self):
+        verify = ["leak.campaign.json", "--suite", "leak.suite.json", "--replies"]
+        [row] = self.verdicts(2, *verify, "leak.replies.jsonl")
+        self.assertRegex(row["note"], "version 2.2.0, and a later fix")
+        lines = Path("leak.replies.jsonl").read_bytes().splitlines(keepends=True)
+        for wrong in (save(b"".join(lines[:9]), "short.jsonl"), "replies.jsonl"):
+            [row] = self.verdicts(1, *verify, wrong)
+            self.assertIn("has no reply", row["note"])
 
     def test_a_campaign_still_replays(self):
         got = self.evidence(0, "campaign", "suite.json", *self.OFFLINE)
