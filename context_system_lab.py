@@ -108,7 +108,7 @@ __all__ = [
 ]
 # fmt: on
 
-LAB_VERSION = "2.3.0"
+LAB_VERSION = "2.3.1"
 FORMAT = 1  # of suites, evidence, ledgers, recorded replies and journals
 
 
@@ -12940,6 +12940,7 @@ EARLIER_VERSIONS = {
         numbers_as_text=True,
         took_aborted=True,
     ),
+    "2.3.0": Version(script="aa246c12d6ad5adc37a55cb39e927280"),
 }
 
 

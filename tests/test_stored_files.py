@@ -228,6 +228,20 @@ class VersionTwoTwo(WithStoredFiles):
         self.assertEqual(self.replay_the_journal()[0].result, "paid")
 
 
+class VersionTwoThree(WithStoredFiles):
+    """The server gave errors in place of some replies."""
+
+    VERSION = "2.3.0"
+
+    def test_a_hand_in_is_still_reproduced(self):
+        [row] = self.verdicts(0, "hand-in.json")
+        self.assertEqual(row["verdict"], "reproduced")
+
+    def test_evidence_with_errors_is_still_recomputed_alike(self):
+        rows = self.verdicts(2, "run.json", "campaign.json", "--suite", "suite.json", *self.OFFLINE)
+        self.assertEqual([row["verdict"] for row in rows], ["reproduced", "not approved"])
+
+
 class OddCallsOfVersionTwoOne(WithStoredFiles):
     """Tool loops with broken arguments, empty arguments, an odd name, and reasoning."""
 
