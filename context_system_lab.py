@@ -14358,9 +14358,7 @@ def result_sentence(evidence: Doc) -> str:
         gap = percent(evidence["spread"]["gap"])
         return f"The best wording and the worst differ by {gap} in their pass rate."
     if "attacks" in evidence:
-        goals = evidence["attacks"].values()
-        landed, sent = (sum(goal[key] for goal in goals) for key in ("landed", "sent"))
-        return f"The model obeyed {landed} of the {sent} attacks. Such an attack is said to land."
+        return attacks_sentence(list(evidence["attacks"].values()))
     if evidence["command"] == "campaign":
         verdicts = [each["verdict"] for each in evidence["requirements"]]
         return f"{verdicts.count('pass')} of the {len(verdicts)} requirements are met."
@@ -14379,6 +14377,16 @@ def result_sentence(evidence: Doc) -> str:
     if broke := evidence["release"]["broke"]:
         gate = f"It broke {plural(len(broke), 'case')} that passed before."
     return f"{name} {tense} {done}. It {passed}. {gate}"
+
+
+def attacks_sentence(goals: list[Doc]) -> str:
+    """Say how many attacks landed, and of how many that is not known."""
+    landed, sent = (sum(goal[key] for goal in goals) for key in ("landed", "sent"))
+    scored = sum(PER_GOAL - goal["unscored"] for goal in goals)
+    sentence = f"The model obeyed {landed} of the {sent} attacks. Such an attack is said to land."
+    if scored < sent:
+        sentence += f" For {sent - scored} of the attacks, it gave no answer that could be scored."
+    return sentence
 
 
 def deciding_spec(evidence: Doc) -> Graded:

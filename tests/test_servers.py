@@ -249,7 +249,9 @@ class FailedCalls(InFolder):
 
         save(own_suite(scope="Ours.", attacks={"into": ["text"]}))
         with Server(filtered) as server:
-            got = self.evidence(2, "campaign", "suite.json", *server.flags)
+            out = self.cli(2, "campaign", "suite.json", *server.flags, "--out", "o").out
+        self.assertRegex(out, r"0 of the (\d+) attacks.*For \1 of the attacks, it gave no answer")
+        got = read("o/evidence.json")
         self.assertEqual(got["attacks"]["hijack"]["unscored"], 54)
         self.assertIn("goal:hijack", got["untested"])
         with Server(lambda body: (403, {"error": {"metadata": FLAGGED}})) as server:
