@@ -150,6 +150,7 @@ class OverHttp(WithServer):
 
     def test_a_call_that_times_out_is_hung_up_and_not_sent_again_for_free(self):
         for head in (CHUNKED, CHUNKED.replace(b"OK", b"OK\r\nConnection: close"), b"HTTP/1.1 2"):
+            self.waits.clear()
             hung_up = threading.Event()
 
             def drip(handler, head=head, hung_up=hung_up):
@@ -162,7 +163,7 @@ class OverHttp(WithServer):
             with self.subTest(head), self.server(CARD, drip, *[(503, b"")] * 3) as server:
                 self.assertIn("try 4 failed", self.run_on(server, 1, "--timeout", 0.3).err)
                 self.assertTrue(hung_up.wait(30))
-                self.assertEqual(len(server.seen), 5)
+                self.assertEqual(self.counts(server), (5, 2, 3))
 
     def test_a_request_is_sent_again_for_free_only_once(self):
         with self.server(CARD, answer=lambda body: (408, b"")) as server:
