@@ -4829,8 +4829,8 @@ FAILED_GENERATIONS = [
     FailedGeneration(500, "error parsing tool call", "tool_calls"),  # Ollama, after the last try
 ]
 
-# What such an error means, by its stop reason. The server's own words may quote the case or the
-# reply, so only a transcript shows them.
+# What such an error means, by its stop reason. A failed case shows these words and not the
+# server's own, which may quote the case or the reply.
 BLOCKED_BY_FILTER = "The server's filter blocked the request. Check it, or try other words."
 ERROR_CAUSES = {
     "content_filter": BLOCKED_BY_FILTER,
@@ -4939,8 +4939,8 @@ class Endpoint:
             raise ServerFault(message, is_permanent=True)
         text = data.decode("utf-8-sig", "replace")
         found = parse_object(text) or {}
-        if status == 200 and is_completion(found):
-            return read_completion(found)
+        if status == 200 and (completion := completion_in(found)):
+            return completion
         message = self.hide_key(server_message(status, found, text))[:300]
         is_permanent = 300 <= status < 500 and status not in (408, 409, 429)
         raise ServerFault(
@@ -5000,7 +5000,7 @@ class Connections:
         try:
             connection = self.idle.pop()
         except IndexError:
-            return self.connect()
+            return self.new_connection()
         if connection.sock is not None:
             with selectors.DefaultSelector() as selector:
                 selector.register(connection.sock, selectors.EVENT_READ)
@@ -5009,7 +5009,7 @@ class Connections:
                 connection.close()
         return connection
 
-    def connect(self) -> Any:
+    def new_connection(self) -> Any:
         """Make a connection to the server or to the proxy. Its first request opens it."""
         from http.client import HTTPConnection, HTTPSConnection
 
@@ -5214,10 +5214,10 @@ def chat_body(request: Request, messages: list[Doc], model: str) -> Doc:
     return body
 
 
-def is_completion(body: Doc) -> bool:
-    """Say whether a body holds a reply. Some servers report their own failure with status 200."""
+def completion_in(body: Doc) -> Doc | None:
+    """Read the reply in a body, if it has one. Some servers report a failure with status 200."""
     if COMPLETION_FORMAT.problems(body) or body.get("error") or body["choices"][0].get("error"):
-        return False
+        return None
     choice = body["choices"][0]
     ending = ending_of(choice.get("finish_reason"))
     if ending == "unknown":
@@ -5226,13 +5226,15 @@ def is_completion(body: Doc) -> bool:
             f"the reply stopped with the unknown finish_reason {stop}, so it may be incomplete; "
             "check the server's log, and run the command again"
         )
-    if was_aborted(read_completion(body)):
+    completion = read_completion(body)
+    if was_aborted(completion):
         raise ServerFault(
             "the server aborted the reply, which has no finish_reason and counts no tokens. Ollama "
             "does that when a model repeats itself; change the prompt, or try another model"
         )
-    # Gemini's filter leaves only a finish reason.
-    return choice.get("message") is not None or ending in ("cut off", "refused")
+    if choice.get("message") is None and ending == "whole":
+        return None  # any other ending needs no message: Gemini's filter leaves none
+    return completion
 
 
 def was_aborted(completion: Doc) -> bool:
@@ -5589,14 +5591,19 @@ class ReplyLog:
         """Total the lines that were used."""
         lines = list(self.used.values())
         return total_usage(lines) | {
-            "seconds": round(math.fsum(line["seconds"] for line in lines), 3),
+            "seconds": total_seconds(lines),
             "served_by": sorted({line["served_by"] for line in lines} - {None}),
         }
 
 
+def line_of(reply: Reply) -> Doc:
+    """Return a reply's line in the replies file. It is empty if the reply was not recorded."""
+    return reply.line if isinstance(reply, RecordedReply) else {}
+
+
 def server_error(reply: Reply) -> str:
     """Return the server's error that a recorded reply stands for, or an empty text."""
-    return str(getattr(reply, "line", {}).get("error", ""))
+    return str(line_of(reply).get("error", ""))
 
 
 def cause_of_server_error(reply: Reply) -> str:
@@ -5616,6 +5623,10 @@ def total_usage(lines: list[Doc]) -> Doc:
         counts = [line[key] for line in lines if "error" not in line]  # an error has no count
         usage[key] = None if None in counts else sum(counts)
     return usage
+
+
+def total_seconds(lines: list[Doc]) -> float:
+    return round(math.fsum(line["seconds"] for line in lines), 3)
 
 
 ####################################################################################################
@@ -6922,7 +6933,7 @@ class Tally:
 
 def recorded_lines(turn: Turn) -> list[Doc]:
     """List the lines of the replies file that answered in a turn. A scripted reply has none."""
-    return [each.reply.line for each in turn.tries if isinstance(each.reply, RecordedReply)]
+    return [line for each in turn.tries if (line := line_of(each.reply))]
 
 
 def compare(old: Graded, new: Graded, must_pass: Callable[[str], bool] = lambda case: False) -> Doc:
@@ -8028,7 +8039,7 @@ class Judge:
             return self.unread[question]
         recorded = log.recorded_form(self.name, request, earlier)
         reply = log.model(self.name)(recorded)
-        if getattr(reply, "line", {}).get("server") == CALLABLE:
+        if line_of(reply).get("server") == CALLABLE:
             self.answered_by = self.tested_model
         judgement = read_judgement(reply)
         if judgement.is_true is None:  # ask again, or the recorded answer would fail every rerun
@@ -8037,7 +8048,7 @@ class Judge:
             self.unread[question] = judgement
         return judgement
 
-    def unread_answers_decide(self) -> LabError:
+    def error_for_unread_answers(self) -> LabError:
         """Make the error for a verdict that depends on answers that could not be read."""
         start = f"judge of {first_few(sorted(self.undecided))}: the verdict depends on an answer"
         if error := judge_error(self.unread.values()):
@@ -8087,7 +8098,7 @@ def judge_request(statement: str, asked: Request, output: Json, settings: Doc) -
 def read_judgement(reply: Reply) -> Judgement:
     """Read a judge's answer."""
     answer: Json = unwrap(without_thinking(reply.text))
-    if ending_of(reply.stop_reason) != "whole" or Validator(JUDGEMENT_FORMAT).problems(answer):
+    if ending_of(reply.stop_reason) != "whole" or not fits(answer, JUDGEMENT_FORMAT):
         return Judgement(None, error=server_error(reply))
     return Judgement(answer["pass"], answer["reason"])
 
@@ -8177,7 +8188,7 @@ def facts_of_turn(turn: Turn) -> Doc:
     facts: Doc = {"calls": calls_made(turn), **dict.fromkeys([*USAGE_KEYS, "seconds"])}
     if lines:
         facts.update(only(total_usage(lines), *USAGE_KEYS))
-        facts["seconds"] = round(math.fsum(line["seconds"] for line in lines), 3)
+        facts["seconds"] = total_seconds(lines)
     return facts
 
 
@@ -12640,7 +12651,7 @@ def compute(command: str, suite: Suite, runner: Runner, options: Doc) -> Doc:
     if judge.unread:  # those cases have failed; see whether it would matter had they passed
         judge.if_unread = False
         if bool(RECIPES[command](suite, runner, options)["reasons"]) != bool(body["reasons"]):
-            raise judge.unread_answers_decide()
+            raise judge.error_for_unread_answers()
     evals = body.pop("evals")
     shared_texts: dict[str, str] = {}
     for graded in [*evals.values(), body.get("constrained", {})]:
@@ -14385,7 +14396,7 @@ def attacks_sentence(goals: list[Doc]) -> str:
     scored = sum(PER_GOAL - goal["unscored"] for goal in goals)
     sentence = f"The model obeyed {landed} of the {sent} attacks. Such an attack is said to land."
     if scored < sent:
-        sentence += f" For {sent - scored} of the attacks, it gave no answer that could be scored."
+        sentence += f" For {sent - scored} of the attacks, there was no answer to score."
     return sentence
 
 
@@ -16644,7 +16655,7 @@ def cmd_regress(args: Args) -> int:
     evals = {**map_of(open_object({"rows": rows})), "maxProperties": 1}
     shape = open_object({"attacks": OBJECT, "options": OBJECT, "suite_hash": TEXT, "evals": evals})
     evidence = read_own_evidence(path) if path.is_file() else {}
-    if Validator(shape).problems(evidence):
+    if not fits(evidence, shape):
         raise LabError(f"{path}: not the evidence of attacks on your suite; run `campaign` first")
     if not is_evidence_of(evidence, suite, args.suite):
         raise LabError(f"{path}: the cases have changed since; run `campaign` again")
@@ -16997,7 +17008,7 @@ def require_sendable_tools(suite: Suite) -> None:
 
 
 def require_first_choice_is_enough(suite: Suite, specs: list[Spec]) -> None:
-    """Refuse "n" above 1 if a check forbids something, since only the first choice is checked."""
+    """Refuse an "n" other than 1 if a check forbids something. Only the first choice is read."""
     counts: list[Json] = [spec.get("request", suite.get("request", {})).get("n") for spec in specs]
     if all(count in (None, 1) for count in counts):  # some servers read "2" as a number too
         return
