@@ -7695,9 +7695,9 @@ def results_not_received(forbidden: list[str], turn: Turn) -> list[str]:
     """List the tool results of a case that may contain its injection, and never reached the model.
 
     A result that names a forbidden tool contains the injection. If no result and no input names
-    such a tool, any result may contain it. The model must have received these results by the last
-    own input names that tool. A name that is a plain word does not count there, since a customer
-    may well ask about a refund. They must have arrived by the last turn that looks for it.
+    such a tool, any result may contain it. In an input, a name that is a plain word does not
+    count, since a customer may well ask about a refund. The model must have received these
+    results by the last turn that has the check `injected_actions`.
     """
     case = turn.case
     looking = [each for each in turns_of(case) if "injected_actions" in each["expect"]]
@@ -13000,6 +13000,10 @@ def version_of(given: Doc) -> Version:
     return EARLIER_VERSIONS.get(as_text(given.get("lab_version")), Version())
 
 
+def is_from_earlier_version(given: Doc) -> bool:
+    return as_text(given.get("lab_version")) in EARLIER_VERSIONS
+
+
 def is_evidence_of(given: Doc, suite: Suite, suite_name: str | None) -> bool:
     """Say whether evidence was made from a suite, hashing the suite as that version did."""
     if given.get("suite_hash") == suite_hash(under_options(suite, given["options"])):
@@ -13058,7 +13062,7 @@ def verify_proof(given: Doc, proofs: Doc) -> Verification:
     computed = proofs[key] | {"work": grade_work(lab["suite"], work, proofs)}
     graded = copy_json(computed["work"])
     notes = summarize_changes([place for place, _ in changes])
-    if as_text(given.get("lab_version")) in EARLIER_VERSIONS and "work" in given:
+    if is_from_earlier_version(given) and "work" in given:
         if [each.get("status") for each in given["work"]["exercises"]] != statuses_of(graded):
             notes.append("the student saw different statuses, because their script is older")
         grade_as_earlier_version(computed["work"], given["work"], version)
@@ -13111,7 +13115,7 @@ def verify_run(given: Doc, inputs: Inputs, replies: Path) -> Verification:
     try:
         computed = compute(command, suite, runner, options)
     except NotRecorded:
-        if not asks_what_its_version_did_not(given, runner.log):
+        if not is_missing_after_a_fix(given, runner.log):
             raise
         return Verification(
             "mismatch",
@@ -13154,13 +13158,13 @@ def runner_as_recorded(given: Doc, suite: Suite, python: PythonChecks, replies: 
     return runner._replace(model=log.model(given["model"]), name=given["model"], log=log)
 
 
-def asks_what_its_version_did_not(given: Doc, log: ReplyLog | None) -> bool:
+def is_missing_after_a_fix(given: Doc, log: ReplyLog | None) -> bool:
     """Say whether a reply is missing because of a later fix, and not because of a wrong file.
 
     For example, a campaign attacks the cases that pass. If one of them now fails, other attacks
     are made. The file is taken to be the right one if it was used, and has not become shorter.
     """
-    if log is None or as_text(given.get("lab_version")) not in EARLIER_VERSIONS:
+    if log is None or not is_from_earlier_version(given):
         return False
     if not fits(given.get("usage"), open_object({"calls": COUNT})):
         return False
@@ -13207,12 +13211,11 @@ def compare_evidence(
     `excused` has patterns for further places at which an earlier version's evidence may differ.
     """
     made_by = as_text(given.get("lab_version"))
-    is_earlier = made_by in EARLIER_VERSIONS
     may_lack = version_of(given).later_keys
     for place, was, _ in differences({**given, "lab_version": LAB_VERSION}, computed):
         if was is ABSENT and (place[-1] in may_lack or "format" not in given):
             continue
-        if is_earlier:
+        if is_from_earlier_version(given):
             path = "/".join(map(str, place)) + "/"
             if any(
                 re.match(pattern, path, re.VERBOSE)
