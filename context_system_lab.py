@@ -2376,11 +2376,15 @@ def student_work() -> Doc:
             if lost := misplaced(name, is_empty=True) or near_miss(name, rf"ex[^\W\d]*0?{number}"):
                 given = {"unreadable": lost}
         exercises.append(given)
-    student = ", ".join(texts_in(storable(globals().get("STUDENT"))))
-    work = {"student": student, "exercises": exercises}
+    work = {"student": student_name(globals().get("STUDENT")), "exercises": exercises}
     if block := split_script(own_source(), AROUND_WORK)[1]:
         work["digest"] = code_digest(block)
     return work
+
+
+def student_name(written: object) -> str:
+    """Turn the value of STUDENT into text. A pair of students may have written a list."""
+    return ", ".join(texts_in(storable(written)))
 
 
 # Section 3 is found by the lines of code around it, because a student might delete its heading.
@@ -13543,11 +13547,11 @@ class Search:
             *folders, name = re.split(r"[\\/]", member_name(member))
             folders = [step for step in folders if step not in ("", ".")]
             kept = list(itertools.takewhile(lambda step: not re.fullmatch(LITTER, step), folders))
-            for size in range(1, len(kept) + 1):  # many zips have no entries for their folders
-                folder = "/".join(kept[:size])
+            for depth in range(1, len(kept) + 1):  # many zips have no entries for their folders
+                folder = "/".join(kept[:depth])
                 if folder not in known:
                     known.add(folder)
-                    found.append(Found([*way, folder], [*steps, *kept[:size], ""], "other"))
+                    found.append(Found([*way, folder], [*steps, *kept[:depth], ""], "other"))
             if name and kept == folders and not re.fullmatch(LITTER, name):
                 inner_steps = [*steps, *folders, name]
                 found += self.in_file([*way, member.filename], inner_steps, member.file_size)
@@ -13871,7 +13875,7 @@ def student_in(block: str) -> str:
     for statement in statements_of(block):
         if [getattr(each, "id", "") for each in getattr(statement, "targets", [])] == ["STUDENT"]:
             with suppress(ValueError, TypeError):
-                student = ", ".join(texts_in(storable(ast.literal_eval(statement.value))))
+                student = student_name(ast.literal_eval(statement.value))
     return student
 
 
@@ -16085,7 +16089,7 @@ def cmd_verify(args: Args) -> int:
                 f"Files that belong to no hand-in: {first_few([each.file for each in book.strays])}"
             )
     else:
-        print("\n".join(verdict_line(*pair) for pair in book.rows if pair[1]))
+        print("\n".join(verdict_line(person, each) for person, each in book.rows if each))
         if is_class:
             print(render_text(class_tables(book)))
     return verify_exit_code(book)
@@ -16194,9 +16198,9 @@ def examine_with_timeout(files: list[Found], args: Args) -> Iterator[Submission]
             worker.stdout.close()
 
 
-def verdict_line(person: Person | None, submission: Submission | None) -> str:
+def verdict_line(person: Person | None, submission: Submission) -> str:
     """Write one row's verdict, with the statuses if any work was started."""
-    row = submission.row if submission else {}
+    row = submission.row
     line = f"{person.label if person else row['file']}: {row['verdict']}"
     if row["note"]:
         line += f" ({row['note']})"
