@@ -10380,8 +10380,10 @@ def full_run_verdict(
 def token_objections(suite: Suite, old: Graded, new: Graded) -> list[str]:
     """Object if the candidate costs too much more than the active spec."""
     most = release_gate(suite).get("max_token_growth")
+    if most is None:
+        return []
     growth = compare(old, new)["token_growth"]
-    if most is None or growth is None or growth <= most:
+    if growth is None or growth <= most:
         return []
     return [f"The tokens grew by {growth:.1%}, and the gate allows {most:.1%}. {BASELINE_ADVICE}"]
 
