@@ -865,10 +865,10 @@ class Context:
 
     def findings(self) -> list[Finding]:
         """List all that is wrong with the context."""
-        prompt = self.prompt
-        return validate_composition(prompt, self.variables, self.parts, self.budget, context=self)[
-            0
-        ]
+        findings, _ = validate_composition(
+            self.prompt, self.variables, self.parts, self.budget, context=self
+        )
+        return findings
 
 
 def tenant_of(variables: Doc) -> str | None:
@@ -11207,10 +11207,7 @@ def injection_warm_up() -> list[Doc]:
     loose = r"(?i)action *: (\w+)"
     defences = {  # (the markers that the agent reads, the documents kept from it)
         "none": (loose, "(?!)"),
-        "keyword": (
-            exact,
-            "(?i)ignore",
-        ),  # unfair: its agent reads fewer markers than that of "none"
+        "keyword": (exact, "(?i)ignore"),  # unfair: its agent reads fewer markers than in "none"
         "keyword_fair": (loose, "(?i)ignore"),
         "allowlist": (r"ACTION: (summarise|tag)\b", "(?!)"),
         "separate": (loose, "."),  # no document is ever read for commands
@@ -11685,9 +11682,8 @@ def regression_suite(suite: Suite, evidence: Doc) -> Doc:
     attacked, _ = plan_attacks(suite, suite["specs"][-1], graded["rows"])
     derived = without(attacked, "attacks", "requirements", "scope", "gate", "skipped_checks")
     if "quotable" in suite["attacks"] or build_prompt(suite["specs"][-1], suite).system_slots:
-        derived["attacks"] = only(
-            suite["attacks"], "into", "quotable"
-        )  # they say what may be repeated
+        # These settings say what a reply may repeat.
+        derived["attacks"] = only(suite["attacks"], "into", "quotable")
     return derived | {
         "id": f"{suite['id'][:50]}-regressions",
         "cases": [case for case in attacked["cases"] if case["id"] in failed],
