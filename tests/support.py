@@ -56,16 +56,28 @@ def reply(*calls, **fields):
     return {"text": json.dumps(output(**fields), ensure_ascii=False), "tool_calls": tool_calls}
 
 
+def amend(base, change):
+    """Copy an object with a change: `key` replaces, `key+` adds after, `+key` adds before."""
+    result = dict(base)
+    for key, value in change.items():
+        name = key.strip("+")
+        if key != name and name in base:
+            first, second = (base[name], value) if key.endswith("+") else (value, base[name])
+            value = first | second if isinstance(value, dict) else first + second
+        result[name] = value
+    return result
+
+
 def make_spec(**change):
     rules = [lab.rule("cite", True), lab.rule("authorize_purchase", False)]
     spec = {"id": "v1", "instructions": rules, "schema": dict(lab.BASE_SCHEMA)}
-    return lab.amend({**spec, "required_variables": ["tenant"]}, change)
+    return amend({**spec, "required_variables": ["tenant"]}, change)
 
 
 def make_case(**change):
     """A case with a scripted reply. A field set to None is left out."""
     case = {"id": "pump", "variables": {"tenant": "east"}, "parts": [task(), state()]}
-    case = lab.amend({**case, "reply": reply(), "expect": {"abstain": False}}, change)
+    case = amend({**case, "reply": reply(), "expect": {"abstain": False}}, change)
     return {key: value for key, value in case.items() if value is not None}
 
 
@@ -110,17 +122,21 @@ def calls(*pairs, text=""):
     return lab.Reply(text, "tool_calls", made)
 
 
-def graded(suite, model=lab.simulated_model, **runner):
-    lab.require(suite, lab.SUITE_FORMAT, "suite")
-    return lab.grade(suite["specs"][-1], suite, lab.Runner(model, **runner))
+def graded(suite, model=lab.SIMULATORS["diagnosis"], **options):
+    """What the evidence of a run says of a suite's last spec. The options are `run_suite`'s."""
+    spec = suite["specs"][-1]
+    return lab.run_suite(suite | {"specs": [spec]}, model, **options)["evals"][spec["id"]]
 
 
 def row_of(spec=None, case=None, **settings):
     return graded(make_suite(spec, case, **settings))["rows"][0]
 
 
-GUARD_TABLES = [table for name, table in vars(lab).items() if name.endswith("_GUARDS")]
-GUARD_TABLES.remove(lab.OFFER_GUARDS)  # these are among the tool guards
+GUARD_TABLES = [
+    table
+    for name, table in vars(lab).items()
+    if name.endswith("_GUARDS") and name != "OFFER_GUARDS"  # those are among the tool guards
+]
 quiet = (lambda *subject: False, "A guard that has been taken out.")
 loud = (lambda *subject: True, "A guard that objects to everything.")
 
@@ -358,7 +374,7 @@ WORDY = {**lab.SPEC_V2, "id": "wordy", "template": "Please. " * 99 + lab.DEFAULT
 
 def suite_with(**change):
     specs = [*TWINS, TRUSTING, WORDY, lab.SPEC_V3_REGRESSION]
-    return save(lab.diagnosis_suite() | {"specs": specs} | change)
+    return save(lab.SUITES["diagnosis"]() | {"specs": specs} | change)
 
 
 class WithSpecs(InFolder):
