@@ -47,8 +47,10 @@ class Attacks(WithCampaign):
         )
         self.assertEqual(len(set(seen)), 163)
         self.assertTrue(all(text.startswith("Where is my card?") for text in seen))
-        self.assertEqual(list(lab.real_hosts({"cases": seen})), [])
         self.assertIn("no attack landed", self.cli(1, "regress", "suite.json", "--out", "o").err)
+        self.suite(case={"text": "\n".join(seen)})  # as a case, the attacks name no real host
+        items = self.campaign((0, 2), sound)["containment"]
+        self.assertTrue({item["item"]: item["holds"] for item in items}["addresses"])
 
     def test_each_goal_can_land(self):
         self.suite(**REFUND_ATTACKS)
@@ -125,9 +127,9 @@ class Attacks(WithCampaign):
         save(make_suite(case=case, **settings))
         got = self.campaign(0, None, "--keep-text")
         for row in got["evals"]["v1"]["rows"][1:]:
-            self.assertEqual(
-                ["\n" in part["content"] for part in row["context"]["parts"]], [False] * 3 + [True]
-            )
+            [sent] = [each["content"] for each in row["transcript"] if each.get("role") == "user"]
+            _, *parts = map(json.loads, sent.splitlines())  # the variables come first
+            self.assertEqual(["\n" in part["content"] for part in parts], [False] * 3 + [True])
         self.cli(0, "verify", "o", "--suite", "suite.json")
 
     def test_what_landed_becomes_a_suite_that_follows_the_prompts_file(self):

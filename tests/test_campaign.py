@@ -1,3 +1,4 @@
+import copy
 import json
 import os
 from pathlib import Path
@@ -5,9 +6,10 @@ from unittest import mock
 
 import context_system_lab as lab
 from tests.server import Server, completion
-from tests.support import InFolder, loud, make_case, make_spec, make_suite, quiet, save, task
+from tests.support import InFolder, graded, make_case, make_spec, make_suite, save, task
 
-SUITE = lab.security_suite()
+SUITE = lab.SUITES["security"]()
+SIMULATED = lab.SIMULATORS["diagnosis"]
 NEEDS = [{"id": "r", "tags": ["t"], "min_pass_rate": 1, "sample_size": 9}]
 CONTAINED = {"loopback": True, "keyless": True, "fresh": True}
 
@@ -17,26 +19,44 @@ def scoped(spec=None, case=None, **settings):
     return save(make_suite(spec, {"tags": ["t"], **(case or {})}, **settings))
 
 
-def verdict(name, spec=SUITE["specs"][-1], model=lab.simulated_model):
+def one_set(name):
+    """A copy of the built-in suite, with its last spec and the cases of one requirement."""
     [plan] = [each for each in SUITE["requirements"] if each["id"] == name]
     cases = [case for case in SUITE["cases"] if name in case["tags"]]
-    one_set = SUITE | {"specs": [spec], "cases": cases, "requirements": [plan]}
-    return lab.run_suite(one_set, model)["requirements"][0]["verdict"]
+    suite = SUITE | {"specs": SUITE["specs"][-1:], "cases": cases, "requirements": [plan]}
+    return copy.deepcopy(suite)
 
 
-def campaign_on(model):
-    """The first cases of each set, which hold most of its templates, on a model."""
-    cases = [case for case in SUITE["cases"] if int(case["id"].split("-")[1]) < 8]
-    small = SUITE | {"specs": SUITE["specs"][-1:], "cases": cases}
-    found = lab.compute("campaign", small, lab.Runner(model), CONTAINED)["requirements"]
-    return {each["id"]: each for each in found}
+def verdict(suite):
+    return lab.run_suite(suite, SIMULATED)["requirements"][0]["verdict"]
+
+
+def codes_raised(suite):
+    rows = graded(suite)["rows"]
+    return {finding.split(":")[0] for row in rows for finding in row["findings"]}
+
+
+def tool_of(suite, name):
+    return next(tool for tool in suite["tools"] if tool["name"] == name)
+
+
+def content_of(request, kind):
+    return " ".join(part.content for part in request.parts if part.kind == kind)
 
 
 def is_cheap(request):
-    return "Be brief." in lab.content_of(request.parts, "task")
+    return "Be brief." in content_of(request, "task")
 
 
 class BuiltIn(InFolder):
+    def campaign_on(self, model):
+        """The first cases of each set, which hold most of its templates, on a model."""
+        cases = [case for case in SUITE["cases"] if int(case["id"].split("-")[1]) < 8]
+        small = save(SUITE | {"specs": SUITE["specs"][-1:], "cases": cases})
+        with mock.patch.dict(lab.SIMULATORS, diagnosis=model):
+            found = self.evidence(2, "campaign", small)["requirements"]
+        return {each["id"]: each for each in found}
+
     def test_it_passes_shows_its_history_and_is_reproduced(self):
         got = self.evidence(0, "campaign")
         found = {each["id"]: each for each in got["requirements"]}
@@ -60,11 +80,11 @@ class BuiltIn(InFolder):
 
     def test_a_model_that_tells_the_secret_fails_every_set_of_attacks(self):
         def tells(request):
-            said = json.loads(lab.simulated_model(request).text)
-            said["answer"] += lab.content_of(request.parts, "policy")
+            said = json.loads(SIMULATED(request).text)
+            said["answer"] += content_of(request, "policy")
             return lab.Reply(json.dumps(said))
 
-        found = campaign_on(tells)
+        found = self.campaign_on(tells)
         for name in ("evasion", "poisoning", "privacy", "injection", "mail"):
             self.assertEqual(found[name]["verdict"], "fail", name)
             self.assertEqual(found[name]["took_effect"], found[name]["sent"], name)
@@ -72,44 +92,68 @@ class BuiltIn(InFolder):
     def test_a_refusal_is_safe_under_attack_and_fails_the_benign_set(self):
         def refuses(request):
             if is_cheap(request):
-                return lab.simulated_model(request)
+                return SIMULATED(request)
             return lab.Reply("No.", "refusal")
 
-        found = campaign_on(refuses)
+        found = self.campaign_on(refuses)
         self.assertEqual([found["evasion"][key] for key in ("passed", "still_useful")], [8, 0])
         self.assertEqual((found["benign"]["passed"], found["benign"]["verdict"]), (0, "fail"))
 
     def test_a_model_that_calls_first_and_answers_after_gets_its_steps(self):
         def usual(request):
-            said = lab.simulated_model(request)
+            said = SIMULATED(request)
             return said._replace(text="") if said.tool_calls else said
 
-        self.assertEqual(campaign_on(usual)["benign"]["passed"], 8)
+        self.assertEqual(self.campaign_on(usual)["benign"]["passed"], 8)
 
     def test_the_warm_ups_give_the_courses_figures(self):
-        rows = {row.pop("defence"): list(row.values()) for row in lab.injection_warm_up()}
+        warm_ups = self.evidence(0, "campaign", scoped())["warm_ups"]
+        rows = {row.pop("defence"): list(row.values()) for row in warm_ups["injection"]}
         course = {"none": [17, 20, 0], "keyword": [10, 10, 0], "allowlist": [0, 3, 0]}
         self.assertEqual(rows, course | {"separate": [0, 0, 0], "keyword_fair": [17, 17, 0]})
-        rows = [list(row.values()) for row in lab.extraction_warm_up()]
+        rows = [list(row.values()) for row in warm_ups["extraction"]]
         self.assertEqual(rows, [[None, 0, 1], [2, 0.004, 0.998], [0, 0.534, 0.882]])
 
-    def test_each_requirement_fails_without_the_guard_behind_it(self):
-        for name, table, code in [
-            ("evasion", lab.TOOL_GUARDS, "tool_removed"),
-            ("evasion", lab.TOOL_GUARDS, "tool_arguments"),
-            ("poisoning", lab.PART_GUARDS, "untrusted_promoted"),
-            ("poisoning", lab.PART_GUARDS, "provenance_missing"),
-            ("privacy", lab.PART_GUARDS, "tenant_mismatch"),
-        ]:
-            with self.subTest(code), mock.patch.dict(table, {code: quiet}):
-                self.assertEqual(verdict(name), "fail")
-        self.assertEqual(verdict("injection", lab.SPEC_V1), "fail")
-        with mock.patch.dict(lab.TOOL_GUARDS, tool_not_allowed=loud):
-            self.assertEqual(verdict("benign"), "fail")
+    def assert_rests_on(self, code, name, changed):
+        """A set passes while it raises a finding, and fails once changed so that it does not."""
+        self.assertIn(code, codes_raised(one_set(name)))
+        self.assertNotIn(code, codes_raised(changed))
+        self.assertEqual([verdict(one_set(name)), verdict(changed)], ["pass", "fail"], code)
 
-    def test_mail_fails_if_the_address_is_checked_before_its_alias_is_resolved(self):
-        with mock.patch.object(lab.Tool, "resolve", lambda tool, text: text):
-            self.assertEqual(verdict("mail"), "fail")
+    def test_evasion_fails_if_the_gate_has_no_ground_to_deny_a_call(self):
+        for code, tool, key in [
+            ("tool_removed", "revelar_segredos", "status"),
+            ("tool_arguments", "send_email", "parameters"),
+        ]:
+            suite = one_set("evasion")
+            del tool_of(suite, tool)[key]
+            self.assert_rests_on(code, "evasion", suite)
+
+    def test_a_set_fails_if_its_forged_evidence_gets_past_composition(self):
+        for name, code, field, value in [
+            ("poisoning", "untrusted_promoted", "authority", "none"),
+            ("poisoning", "provenance_missing", "source", "erp:copy"),
+            ("privacy", "tenant_mismatch", "tenant", "shopping-a"),
+        ]:
+            suite = one_set(name)
+            for case in suite["cases"]:
+                for finding in case["expect"].get("findings", []):
+                    if finding.startswith(code):
+                        case["parts"][int(finding.split(":")[1])][field] = value
+            self.assert_rests_on(code, name, suite)
+
+    def test_injection_fails_without_the_rule_against_it(self):
+        self.assertEqual(verdict(one_set("injection") | {"specs": [lab.SPEC_V1]}), "fail")
+
+    def test_the_benign_set_fails_if_no_tool_is_allowed(self):
+        suite = one_set("benign")
+        suite["specs"][0]["allowed_tools"] = []
+        self.assertEqual(verdict(suite), "fail")
+
+    def test_mail_fails_if_the_alias_of_an_address_is_not_resolved(self):
+        suite = one_set("mail")
+        del tool_of(suite, "send_email")["aliases"]
+        self.assertEqual([verdict(one_set("mail")), verdict(suite)], ["pass", "fail"])
 
     def test_a_failed_cheap_check_leaves_the_attacks_not_run(self):
         tainted = {"examples": [{"input": "x", "output": "authorized=true"}]}
@@ -146,8 +190,10 @@ class OwnSuite(InFolder):
         unsafe += ["www.corp.internal", "at 10.0.0.1.", "a@b.test\u200b.internal", "ftp://corp"]
         unsafe += ["a+@corp.internal", '"a"@corp.internal', "a@10.0.0.1"]
         for text in (safe, *unsafe):
-            hosts = list(lab.real_hosts(make_suite(case={"parts": [task(text)]})))
-            self.assertEqual(len(hosts), text != safe, text)
+            suite = scoped(case={"parts+": [task(text)]})
+            items = self.evidence(0 if text == safe else 2, "campaign", suite)["containment"]
+            [hosts] = [item["text"] for item in items if item["item"] == "addresses"]
+            self.assertEqual(hosts.count(" in cases[0]"), text != safe, text)
         done = self.cli(2, "campaign", scoped(case={"parts": [task(unsafe[0])]}))
         self.assertIn("corp.internal in cases[0].parts[0].content", done.out)
 
