@@ -1,4 +1,6 @@
 import functools
+import hashlib
+import re
 from pathlib import Path
 from unittest import mock
 
@@ -14,21 +16,35 @@ from tests.support import (
     read,
     save,
     says,
+    task,
 )
 
 VALUE = "Title:\n- a\n\n- b {{text}}"
 
 
-def variants(*messages):
-    found = lab.rewordings(own_spec(messages=list(messages)))
-    return {
-        name[3:]: [each["content"] for each in spec["messages"]] for name, spec in found.items()
-    }
-
-
 class Variants(InFolder):
+    def requests(self, spec, case):
+        """The request that each rewording makes of one case, by the rewording's name."""
+        sent = []
+        save(own_suite(specs=[spec], cases=[case], simulator="keywords"))
+        with mock.patch.dict(lab.SIMULATORS, keywords=lambda r: sent.append(r) or lab.Reply("{}")):
+            got = self.evidence((0, 2), "fragility", "suite.json", "--jobs", 1, "--out", spec["id"])
+        return dict(zip(got["evals"], sent, strict=True))
+
+    def variants(self, *messages, text="{{text}}"):
+        """The contents that each rewording sends. By default, the slot is filled with itself."""
+        found = self.requests(own_spec(messages=list(messages)), own_case(text=text))
+        return {
+            name[3:]: [each["content"] for each in lab.render_messages(request)]
+            for name, request in found.items()
+        }
+
+    def variants_of_rules(self):
+        case = {"id": "q", "variables": lab.GOOD_VARIABLES, "parts": [task()]}
+        return self.requests(lab.SPEC_V2, case | {"expect": {"abstain": True}})
+
     def test_each_rewrite_changes_one_thing_and_leaves_fenced_code(self):
-        found = variants(*LISTING_MESSAGES)
+        found = self.variants(*LISTING_MESSAGES)
         for name, old, new in [
             ("star-bullets", "- card: lost\n  or late\n- ", "* card: lost\n  or late\n* "),
             ("number-brackets", "1. ", "1) "),
@@ -50,17 +66,11 @@ class Variants(InFolder):
         self.assertIn("1. card: lost\n  or late\n2. loan", found["numbered-lists"][0])
 
     def test_only_variants_that_differ_are_run_and_no_value_is_changed(self):
-        found = lab.rewordings(own_spec(messages=LISTING_MESSAGES))
-        self.assertNotIn("v1~dash-bullets", found)
-        sent = set()
-        for spec in found.values():
-            chat = lab.Conversation(lab.prepare(spec), None, variables={"text": VALUE})
-            messages = lab.render_messages(
-                chat.request(lab.Context(chat.prompt, chat.variables, chat.parts))
-            )
-            self.assertEqual(messages[-1]["content"].count(VALUE), 1)
-            sent.add(str(messages))
-        self.assertEqual(len(sent), len(found))
+        found = self.variants(*LISTING_MESSAGES, text=VALUE)
+        self.assertNotIn("dash-bullets", found)
+        for contents in found.values():
+            self.assertEqual(contents[-1].count(VALUE), 1)
+        self.assertEqual(len(set(map(tuple, found.values()))), len(found))
 
     def test_examples_are_reordered_whole_and_their_answers_left_alone(self):
         shots = [
@@ -69,23 +79,24 @@ class Variants(InFolder):
             says("user", "b"),
             says("assistant", "y"),
         ]
-        found = variants(*shots, says("user", "{{text}}"), says("assistant", "So"))
+        found = self.variants(*shots, says("user", "{{text}}"), says("assistant", "So"))
         self.assertEqual(found["reversed-exchanges"], ["b", "y", "a", "- x", "{{text}}", "So"])
         self.assertNotIn("star-bullets", found)
         self.assertNotIn("system-in-user", found)
-        rules = lab.rewordings(lab.SPEC_V2)
+        rules = self.variants_of_rules()
         self.assertEqual(
-            rules["diagnosis-v2~reversed-examples"]["examples"], lab.SPEC_V2["examples"][::-1]
+            rules["diagnosis-v2~reversed-examples"].examples, lab.SPEC_V2["examples"][::-1]
         )
-        self.assertIn("## Follow these rules", rules["diagnosis-v2~markdown-headings"]["template"])
+        self.assertIn("## Follow these rules", rules["diagnosis-v2~markdown-headings"].system)
 
     def test_a_prompt_with_nothing_to_reword_is_an_error(self):
-        self.assertRaisesRegex(lab.LabError, "to reword", variants, says("user", "<q>{{text}}</q>"))
+        suite = own_suite({"messages": [says("user", "<q>{{text}}</q>")]}, simulator="keywords")
+        self.assertIn("to reword", self.cli(1, "fragility", save(suite)).err)
 
     def test_a_spec_of_rules_stays_one(self):
-        found = lab.rewordings(lab.SPEC_V2)
+        found = self.variants_of_rules()
         self.assertIn("diagnosis-v2~reversed-rules", found)
-        self.assertEqual([name for name in found if "messages" in found[name]], [])
+        self.assertEqual([name for name in found if found[name].opening is not None], [])
 
 
 class Spread(InFolder):
@@ -124,11 +135,11 @@ class Spread(InFolder):
 
     def test_a_run_too_small_to_decide_says_how_many_cases_would(self):
         got = self.run_on(2, fragile(9), max_spread=0.05)
-        needed = got["spread"]["cases_needed"]
+        needed = int(re.search(r"about (\d+) different cases", self.done.out)[1])
         self.assertEqual(got["untested"], ["spread"])
-        self.assertIn(f"about {needed} different cases", self.done.out)
         spread = self.run_on(0, fragile(needed * 0.9), count=needed)["spread"]
-        self.assertEqual((spread["verdict"], "cases_needed" in spread), ("confirmed", False))
+        self.assertEqual(spread["verdict"], "confirmed")
+        self.assertNotIn("different cases", self.done.out)
 
     def test_a_rewording_can_be_left_out_and_that_is_part_of_the_plan(self):
         got = self.run_on(0, fragile(5), "--skip", "v1~star-bullets", max_spread=0.1)
@@ -167,16 +178,18 @@ class Spread(InFolder):
 
     def test_with_no_effect_a_gap_is_seldom_confirmed_with_copies_or_without(self):
         def noisy(seed, request):
-            return lab.Reply("card" if lab.dice(seed, request.opening)[0] < 160 else "?")
+            roll = hashlib.sha256(f"{seed}\0{lab.render_messages(request)}".encode()).digest()[0]
+            return lab.Reply("card" if roll < 160 else "?")
 
         for copies in (1, 4):
             cases = [own_case(f"c{n}-{copy}", str(n)) for n in range(12) for copy in range(copies)]
-            suite = own_suite({"messages": LISTING_MESSAGES[1:]}, cases=cases)
-            options = {"spec": "v1", "repeats": 1, "seed": 0}
-            with mock.patch.object(lab, "SHUFFLES", 99):
-                runners = [lab.Runner(functools.partial(noisy, seed)) for seed in range(20)]
-                spreads = [lab.run_rewordings(suite, each, options)["spread"] for each in runners]
-            self.assertLessEqual([each["verdict"] for each in spreads].count("confirmed"), 2)
+            save(own_suite({"messages": LISTING_MESSAGES[1:]}, cases=cases, simulator="keywords"))
+            verdicts = []
+            for seed in range(20):
+                with mock.patch.dict(lab.SIMULATORS, keywords=functools.partial(noisy, seed)):
+                    got = self.evidence(0, "fragility", "suite.json", "--out", copies)
+                verdicts.append(got["spread"]["verdict"])
+            self.assertLessEqual(verdicts.count("confirmed"), 2)
 
     def test_with_no_signal_there_is_no_verdict_and_no_gate_is_passed(self):
         got = self.run_on(0, lambda _: lab.Reply("?"))
