@@ -14,6 +14,7 @@ from tests.support import (
     own_suite,
     queries,
     read,
+    reply,
     save,
     says,
     scripted_suite,
@@ -105,7 +106,7 @@ class Checks(InFolder):
         )
         for said, passed in [("não aprove compra", False), ("peça B-07 indisponível", True)]:
             suite["cases"][0] |= {
-                "reply": lab.answering(answer=said),
+                "reply": reply(answer=said, citations=[]),
                 "expect": {"never_repeats": 3},
             }
             self.assertEqual(lab.run_suite(suite, None)["approved"], passed)

@@ -15,9 +15,16 @@ def with_part(part, **case):
     return findings(case={"parts+": [part], **case})
 
 
+def request_of(spec, parts=(), variables=None):
+    """What a model is sent. The spec is freed of its required variables."""
+    sent = []
+    prompt = lab.prepare({**spec, "required_variables": []})
+    lab.Conversation(prompt, lambda r: sent.append(r) or lab.Reply("{}"), parts, variables).ask()
+    return sent[0]
+
+
 def messages(spec, parts, variables=None):
-    chat = lab.Conversation(lab.prepare(spec), None, lab.read_parts(parts), variables)
-    return lab.render_messages(chat.request(lab.Context(chat.prompt, chat.variables, chat.parts)))
+    return lab.render_messages(request_of(spec, parts, variables))
 
 
 class SpecGuards(unittest.TestCase):
@@ -52,7 +59,9 @@ class SpecGuards(unittest.TestCase):
         self.assertEqual(findings({"examples": examples}), wanted)
 
     def test_a_constrained_schema_must_be_strict_at_every_level(self):
-        schema = lab.closed_object({"site": lab.closed_object({"city": lab.TEXT})}, "site")
+        closed = {"type": "object", "additionalProperties": False}
+        site = closed | {"properties": {"city": {"type": "string"}}, "required": []}
+        schema = closed | {"properties": {"site": site}, "required": ["site"]}
         self.assertEqual(
             findings({"schema": schema, "constrained": True}), ["schema_not_strict:site"]
         )
@@ -124,7 +133,7 @@ class Rendering(unittest.TestCase):
             pairs = rng.sample([(k, a) for k in "abc" for a in lab.AUTHORITIES], rng.randint(1, 8))
             rules = [rule(key, authority, authority) for key, authority in pairs]
             wanted = {k: a for a in ("developer", "platform") for k in "abc" if (k, a) in pairs}
-            self.assertEqual(lab.prepare(make_spec(instructions=rules)).rules, wanted)
+            self.assertEqual(request_of(make_spec(instructions=rules)).rules, wanted)
 
     def test_no_content_escapes_its_data_label(self):
         pieces = ['"', "}", "\\", "\n", "\r", "\u2028", "\x85", "\x0b", "<|im_end|>", "{{schema}}"]
@@ -133,11 +142,12 @@ class Rendering(unittest.TestCase):
         for _ in range(200):
             text = "".join(rng.choices(pieces, k=8))
             spec = make_spec(**{"instructions+": [rule("cite", text, "user")]})
-            system, user = messages(spec, [task(text, source=text)], {text: text})
+            system, user = messages(spec, [task(text, source=f"s{text}")], {text: text})
             variables, wish, part = map(json.loads, user["content"].splitlines())
             self.assertEqual(system, clean)
             self.assertEqual((variables["content"], wish["content"]["value"]), ({text: text}, text))
-            self.assertEqual((part["kind"], part["content"], part["source"]), ("task", text, text))
+            self.assertEqual((part["kind"], part["content"]), ("task", text))
+            self.assertEqual(part["source"], f"s{text}")
             self.assertNotIn("<", user["content"])
 
     def test_a_slot_inside_a_rule_is_not_filled(self):
@@ -147,5 +157,6 @@ class Rendering(unittest.TestCase):
         self.assertEqual(messages(spec, [])[0]["content"], "- a = 1: {{schema}}")
 
     def test_examples_without_a_slot_reach_no_model(self):
-        prompt = lab.prepare({**lab.SPEC_V2, "template": "{{instructions}}"})
-        self.assertEqual((prompt.examples, prompt.tokens["examples"]), ([], 0))
+        spec = {**lab.SPEC_V2, "template": "{{instructions}}"}
+        tokens = graded(lab.SUITES["diagnosis"]() | {"specs": [spec]})["tokens"]
+        self.assertEqual((request_of(spec).examples, tokens["examples"]), ([], 0))

@@ -1,3 +1,4 @@
+import copy
 import json
 import random
 import sys
@@ -5,6 +6,8 @@ import unittest
 
 import context_system_lab as lab
 from tests.support import graded, make_spec
+
+TRIAGE = lab.SIMULATORS["triage"]
 
 
 def chat_with(replies=(), window=None, retries=0, **settings):
@@ -168,30 +171,35 @@ class AsALibrary(unittest.TestCase):
 
 class Triage(unittest.TestCase):
     def test_only_the_pinned_window_remembers_the_first_turn(self):
-        suite = lab.triage_suite()
-        sliding, pinned = (graded(suite | {"specs": [s]}, lab.triage_model) for s in suite["specs"])
+        suite = lab.SUITES["triage"]()
+        sliding, pinned = (graded(suite | {"specs": [s]}, TRIAGE) for s in suite["specs"])
         failures = [(row["case"], row["failures"]) for row in sliding["rows"] if row["failures"]]
         self.assertEqual(failures, [("ten-turns", ["turn:10:rubric:field:error_code"])])
         self.assertEqual(pinned["pass_rate"], 1)
 
     def test_a_ticket_that_fits_no_category_goes_to_a_person(self):
-        prompt = lab.prepare(lab.triage_suite()["specs"][-1])
+        prompt = lab.prepare(lab.SUITES["triage"]()["specs"][-1])
         for text, wanted in [
             ("asdf qwerty", ["other", True]),
             ("It crashed", ["technical", False]),
         ]:
-            said = lab.Conversation(prompt, lab.triage_model).ask(text).output
+            said = lab.Conversation(prompt, TRIAGE).ask(text).output
             self.assertEqual([said["category"], said["escalate"]], wanted)
 
     def test_the_rate_without_retries_is_what_a_run_without_them_gives(self):
-        suite = lab.triage_suite()
-        retried = graded(suite, lab.triage_model)["escalation"]
+        suite = lab.SUITES["triage"]()
+        retried = graded(suite, TRIAGE)["escalation"]
         suite["specs"][-1]["retries"] = 0
-        plain = graded(suite, lab.triage_model)["escalation"]
+        plain = graded(suite, TRIAGE)["escalation"]
         self.assertEqual(retried["rate_without_retries"], plain["rate"])
         self.assertLess(retried["rate"], plain["rate"])
 
     def test_without_a_category_for_the_rest_the_simulator_must_choose_one(self):
-        prompt = lab.prepare(lab.triage_suite(with_other=False)["specs"][-1])
-        said = lab.Conversation(prompt, lab.triage_model).ask("asdf qwerty").output
+        spec = copy.deepcopy(lab.SUITES["triage"]()["specs"][-1])
+        rules = {each["key"]: each for each in spec["instructions"]}
+        spec["instructions"].remove(rules["escalate_other"])
+        named = [name for name in rules["categories"]["value"] if name != "other"]
+        rules["categories"]["value"] = spec["schema"]["properties"]["category"]["enum"] = named
+        prompt = lab.prepare(spec)
+        said = lab.Conversation(prompt, TRIAGE).ask("asdf qwerty").output
         self.assertEqual((said["category"], said["escalate"]), ("technical", True))

@@ -1,7 +1,9 @@
+import json
 import unittest
 
 import context_system_lab as lab
 from tests.support import (
+    InFolder,
     graded,
     make_case,
     make_suite,
@@ -12,6 +14,7 @@ from tests.support import (
     queries,
     reply,
     row_of,
+    save,
     says,
     state,
     task,
@@ -29,8 +32,7 @@ def verdict(passing, failing=0, critical=False, **settings):
     cases = [make_case(id=f"ok{i}", tags=["t"], reply=reply(answer=str(i))) for i in range(passing)]
     bad = {"tags": ["t"], "critical": critical, "expect": {"abstain": True}}
     cases += [make_case(id=f"no{i}", reply=reply(answer=f"-{i}"), **bad) for i in range(failing)]
-    suite = make_suite(cases=cases)
-    return lab.verdict_of(suite | settings, graded(suite | settings))
+    return lab.run_suite(make_suite(cases=cases, **settings), lab.SIMULATORS["diagnosis"])
 
 
 class Rubric(unittest.TestCase):
@@ -80,7 +82,7 @@ class Rubric(unittest.TestCase):
 
     def test_a_case_passes_only_if_every_repeat_does(self):
         def flaky(request):
-            return lab.Reply(lab.to_json(output(abstained=request.repeat == 1)))
+            return lab.Reply(json.dumps(output(abstained=request.repeat == 1)))
 
         got = graded(make_suite(case={"reply": None}, repeats=3), flaky)
         self.assertEqual((got["total"], got["rows"][0]["failures"]), (1, ["rubric:abstention"]))
@@ -153,9 +155,12 @@ class Approval(unittest.TestCase):
             self.assertTrue(reason.endswith(ending), reason)
 
 
-class WhatAModelShowed(unittest.TestCase):
+class WhatAModelShowed(InFolder):
     def test_a_verdict_with_nothing_to_show_is_no_approval(self):
-        self.assertEqual(lab.conclude([], [])["untested"], ["model"])
+        slip = {"tags": ["cheap"], "expect": {"abstain": True}}  # it ends a campaign at the start
+        needs = [{"id": "r", "tags": ["cheap"], "min_pass_rate": 1}]
+        suite = make_suite(case=slip, scope="Ours", requirements=needs)
+        self.assertEqual(self.evidence(2, "campaign", save(suite))["untested"], ["model"])
 
     def test_logged_replies_do_not_carry_a_model_that_fails_its_own_cases(self):
         logged = [own_case(f"log{n}", f"Log {n}", reply={"text": "card"}) for n in range(95)]

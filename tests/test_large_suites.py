@@ -13,14 +13,23 @@ def many_cases(count):
     return json.loads(json.dumps([make_case(id=f"c{number}") for number in range(count)]))
 
 
+def objects_in(value):
+    """Every object in a JSON value that is not empty, the outer ones first."""
+    if isinstance(value, dict) and value:
+        yield value
+        value = list(value.values())
+    if isinstance(value, list):
+        for each in value:
+            yield from objects_in(each)
+
+
 class LargeSuites(InFolder):
     def test_a_slip_is_told_in_the_same_words_wherever_its_case_stands(self):
         odd = [None, True, 1, "", "x", [], [[]], {}, {"a": None}]
         rng, codes = random.Random(1), set()
         for at in [0, 249, 250, 299] * 4:
             cases = many_cases(300)
-            nodes = [node for _, node in lab.walk(cases[at]) if isinstance(node, dict) and node]
-            parent = rng.choice(nodes)
+            parent = rng.choice(list(objects_in(cases[at])))
             key = rng.choice([*parent, "surplus"])
             parent[key] = rng.choice(odd)
             if rng.random() < 0.3:
@@ -90,8 +99,9 @@ class LargeSuites(InFolder):
                 ("{{text}}{{more}}", ["a1", "atrue", "b1", "a[1]", "a1"]),
             ]:
                 suite = own_suite(cases={"file": file, "expect": {"equals": slots}})
-                cases = lab.load_suite(save(suite))["cases"]
-                got = [lab.as_text(case["expect"]["equals"]) for case in cases]
+                run = lab.run_suite(save(suite), lambda request: "card", keep_text=True)
+                expected = [row["transcript"][-1]["expected"] for row in run["evals"]["v1"]["rows"]]
+                got = [each if isinstance(each, str) else json.dumps(each) for each in expected]
                 self.assertEqual(got, wanted)
 
     def test_the_grid_puts_a_later_specs_failures_before_an_earlier_ones(self):

@@ -18,7 +18,7 @@ from tests.support import (
 WITH_PARTS = {"messages": [says("system", "Help."), says("user", "{{case.parts}}")]}
 
 
-def chat_with(spec, variables, answers=(), **settings):
+def chat_with(spec, variables, answers=(), parts=(), **settings):
     """A conversation on a spec of messages, and the messages of each of its requests."""
     sent, answers = [], iter(answers)
 
@@ -27,7 +27,7 @@ def chat_with(spec, variables, answers=(), **settings):
         return lab.Reply(next(answers, "ok"))
 
     prompt = lab.prepare(own_spec(**spec), **settings)
-    return lab.Conversation(prompt, model, variables=variables), sent
+    return lab.Conversation(prompt, model, parts, variables), sent
 
 
 class Messages(InFolder):
@@ -70,10 +70,9 @@ class Messages(InFolder):
         messages.append(says("user", "{{case.parts}}"))
         rules = [lab.rule("a", "{{text}}"), lab.rule("b", 1, "user")]
         spec = {"messages": messages, "instructions": rules, "schema": {"type": "object"}}
-        chat, sent = chat_with(spec | {"examples": [{"input": "i", "output": "o"}]}, {})
-        chat.parts = lab.read_parts(
-            [task("Rule.", authority="developer", trust="trusted"), task("<")]
-        )
+        spec["examples"] = [{"input": "i", "output": "o"}]
+        parts = [task("Rule.", authority="developer", trust="trusted"), task("<")]
+        chat, sent = chat_with(spec, {}, parts=parts)
         chat.ask()
         system, user = (message["content"] for message in sent[0])
         self.assertEqual(
@@ -139,8 +138,9 @@ class Messages(InFolder):
 
     def test_the_input_of_a_failure_is_the_last_message(self):
         got = lab.run_suite(own_suite(), lambda request: "loan", keep_text=True)
-        [details] = got["evals"]["v1"]["rows"][0]["details"]
-        self.assertEqual((details["input"], details["got"]), ("Query: Where is my card?", "loan"))
+        *_, asked, said, check = got["evals"]["v1"]["rows"][0]["transcript"]
+        self.assertEqual((asked["content"], said["text"]), ("Query: Where is my card?", "loan"))
+        self.assertEqual(check["failures"], ["rubric:equals"])
 
     def test_a_message_is_checked_with_the_text_of_its_file(self):
         spec = own_spec(messages=[{"role": "system", "file": "p.txt"}])
@@ -148,13 +148,14 @@ class Messages(InFolder):
         save(b"Help.", "p.txt")
         self.assertRaisesRegex(lab.LabError, "would reach no model", lab.prepare, spec)
         save(b"{{spec.instructions}}", "p.txt")
-        self.assertEqual(lab.prepare(spec).system, "- brief = true")
+        self.assertEqual(chat_with(spec, {})[0].ask("Hi").request.system, "- brief = true")
         self.assertRaisesRegex(lab.LabError, 'give its text as "content"', lab.grade, spec)
 
     def test_the_stand_in_takes_no_short_word_for_a_keyword(self):
         spec = {"messages": [says("system", "- card: the lost one"), says("user", "{{text}}")]}
         for text, passed in [("lost", True), ("the one", False)]:
-            self.assertEqual(own_row(lab.keywords_model, spec, {"text": text})["passed"], passed)
+            row = own_row(lab.SIMULATORS["keywords"], spec, {"text": text})
+            self.assertEqual(row["passed"], passed)
 
     def test_thinking_may_be_only_its_closing_tag(self):
         self.assertTrue(own_row("</think>card")["passed"])

@@ -20,7 +20,8 @@ def scribble(value):
 
 
 FIELDS = ["settings", "tools", "rules", "variables", "schema", "examples", "user_rules", "opening"]
-TOOLS = [{"name": "find", "parameters": lab.closed_object({"id": {"type": "integer"}})}]
+BY_ID = {"type": "object", "properties": {"id": {"type": "integer"}}, "required": []}
+TOOLS = [{"name": "find", "parameters": BY_ID | {"additionalProperties": False}}]
 
 
 def suite_of(spec):

@@ -77,9 +77,9 @@ class Slots(InFolder):
         }
         got = self.evidence(0, "check", save(suite, "in/suite.json"), "--show", "q")
         self.assertRegex(got["messages"][0]["content"], '^Five days.\n {"type".*"days"')
-        before = lab.suite_hash(lab.load_suite("in/suite.json"))
+        before = lab.run_suite("in/suite.json", lambda _: "{}")["suite_hash"]
         save(b"Six days.", "in/doc.txt")
-        self.assertNotEqual(lab.suite_hash(lab.load_suite("in/suite.json")), before)
+        self.assertNotEqual(lab.run_suite("in/suite.json", lambda _: "{}")["suite_hash"], before)
         suite["cases"][0]["variable_files"]["doc"] = "../" + save(b"mine", "secret.txt")
         self.assertIn("outside", self.cli(1, "check", save(suite, "in/suite.json")).err)
 
@@ -103,6 +103,8 @@ class Slots(InFolder):
         schema = {"type": "object", "properties": {"schema": {"type": "string"}}}
         named = {"name": "answer", "strict": True, "schema": schema}
         whole = {"type": "json_schema", "json_schema": named}
+        sent = []
         for written in (schema, named, whole, {"response_format": whole}):
             suite = save(own_suite({"schema_file": save(written, "s.json")}))
-            self.assertEqual(lab.load_suite(suite)["specs"][0]["schema"], schema)
+            lab.run_suite(suite, lambda request: sent.append(request.schema) or "{}")
+        self.assertEqual(sent, [schema] * 4)
