@@ -4,8 +4,7 @@ import itertools
 import json
 import os
 import subprocess
-import threading
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from unittest import mock
 
@@ -23,12 +22,56 @@ from tests.support import (
     suite_with,
 )
 
+DIAGNOSIS = lab.SIMULATORS["diagnosis"]
 
-def promote_meanwhile(spec):
-    lab.append_line(LEDGER, lab.open_ledger(LEDGER).line_for("promote", spec))
+
+def recorded():
+    return [json.loads(line) for line in LEDGER.read_bytes().splitlines()]
+
+
+def writing_the_ledger(instead):
+    """Call `instead(write, data)` in the place of each write to the ledger."""
+    opened = Path.open
+
+    def open_file(path, mode="r", *args, **options):
+        file = opened(path, mode, *args, **options)
+        if path == LEDGER and "a" in mode:
+
+            def write(data):
+                type(file).write(file, data)
+                file.flush()
+
+            file.write = lambda data: instead(write, data)
+        return file
+
+    return mock.patch.object(Path, "open", open_file)
+
+
+def failing_writes(error):
+    return writing_the_ledger(mock.Mock(side_effect=error))
 
 
 class Ledger(WithSpecs):
+    def standing(self):
+        """Name the promotions that rollbacks can reach, oldest first, by undoing them all."""
+        names = [self.active()]
+        while (done := self.cli((0, 1), "rollback", "suite.json")).code == 0:
+            names.insert(0, self.active())
+        self.assertIn("nothing to go back to", done.err)
+        return names
+
+    def overtaken_by(self, name):
+        """Have somebody else's release reach the ledger while the model is answering."""
+        theirs = save(LEDGER.read_bytes() if LEDGER.exists() else b"", "theirs.jsonl")
+        self.cli(0, "release", "suite.json", name, "--ledger", theirs)
+
+        def model(request):
+            with suppress(FileNotFoundError):  # it happens once
+                os.replace(theirs, LEDGER)
+            return DIAGNOSIS(request)
+
+        return mock.patch.dict(lab.SIMULATORS, diagnosis=model)
+
     def test_a_kill_at_any_point_of_a_write_loses_no_earlier_entry(self):
         self.promote("a", "b")
         first, second = LEDGER.read_bytes().splitlines(keepends=True)
@@ -36,15 +79,15 @@ class Ledger(WithSpecs):
             LEDGER.write_bytes(first + second[:cut])
             with self.assertWarnsRegex(UserWarning, "line 2 is cut short"):
                 self.assertEqual(self.active(), "a")
-                promote_meanwhile(TWINS[2])
-            self.assertEqual([entry["prompt_id"] for entry in lab.read_ledger(LEDGER)], ["a", "c"])
+            self.promote("c")
+            self.assertEqual(self.standing(), ["a", "c"])
 
     def test_an_editors_ledger_opens_and_a_merge_conflict_is_named(self):
         self.promote("a")
         LEDGER.write_bytes(b"\xef\xbb\xbf" + LEDGER.read_bytes().rstrip())
         self.promote("b")
         LEDGER.write_bytes(LEDGER.read_bytes().replace(b"\n", b"\r\n\r\n"))
-        self.assertEqual(len(lab.read_ledger(LEDGER)), 2)
+        self.assertEqual(self.standing(), ["a", "b"])
         LEDGER.write_bytes(b"<<<<<<< HEAD\n" + LEDGER.read_bytes())
         self.assertIn("line 1", self.cli(1, "release", "suite.json").err)
 
@@ -53,30 +96,21 @@ class Ledger(WithSpecs):
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         children = [subprocess.Popen([*command, name], **quiet) for name in "abcd"]
         self.assertEqual([child.wait(120) for child in children], [0] * 4)
-        names = [entry["prompt_id"] for entry in lab.read_ledger(LEDGER)]
+        names = [entry["prompt_id"] for entry in recorded()]
         self.assertEqual((sorted(names), self.active()), (list("abcd"), names[-1]))
-        entries = lab.read_ledger(LEDGER)
+        entries = recorded()
         before = [None] + [entry["prompt_hash"] for entry in entries[:-1]]
         self.assertEqual([entry["compared_with"] for entry in entries], before)
 
     def test_a_candidate_is_judged_against_a_spec_promoted_meanwhile(self):
-        def overtaken(request):
-            if not LEDGER.exists():
-                promote_meanwhile(TWINS[0])
-            return lab.simulated_model(request)
-
-        with mock.patch.dict(lab.SIMULATORS, diagnosis=overtaken):
+        with self.overtaken_by("a"):
             self.assertEqual(
                 self.evidence(0, "release", "suite.json", "b")["release"]["active"], "a"
             )
 
     def test_a_rollback_does_not_undo_a_release_made_meanwhile(self):
-        def overtaken(request):
-            promote_meanwhile(TWINS[2])
-            return lab.simulated_model(request)
-
         self.promote("a", "b")
-        with mock.patch.dict(lab.SIMULATORS, diagnosis=overtaken):
+        with self.overtaken_by("c"):
             self.assertIn("changed during", self.cli(1, "rollback", "suite.json").err)
         self.assertEqual(self.active(), "c")
 
@@ -136,34 +170,36 @@ class Ledger(WithSpecs):
             ([entry("rollback", d)], "abc"),
         ]:
             save(b"".join(lines + more), LEDGER)
-            names = [each.prompt_id for each in lab.open_ledger(LEDGER).standing]
-            self.assertEqual(names, list(standing))
+            self.assertEqual(self.standing(), list(standing))
 
     def test_a_decision_that_cannot_be_recorded_leaves_no_evidence(self):
-        with mock.patch.object(lab, "append_line", side_effect=PermissionError(13, "Denied", "l")):
+        with failing_writes(PermissionError(13, "Denied", "l")):
             self.cli(1, "release", "suite.json", "a", "--out", "o")
         self.assertEqual(list(Path("o").iterdir()), [])
 
     def test_an_entry_is_on_disk_before_the_command_ends(self):
-        with mock.patch("os.fsync") as fsync:
-            promote_meanwhile(TWINS[0])
-        fsync.assert_called()
+        synced = []
+        with mock.patch("os.fsync", lambda handle: synced.append(os.fstat(handle))):
+            self.promote("a")
+        sizes = [each.st_size for each in synced if os.path.samestat(each, LEDGER.stat())]
+        self.assertIn(LEDGER.stat().st_size, sizes)
 
     def test_a_writer_waits_until_the_lock_is_free(self):
-        order = []
+        command = [*command_for(), "release", "suite.json", "b", "--out", "other"]
+        second = None
 
-        def second():
-            with lab.locked(LEDGER, waiting.set):
-                order.append("second")
+        def with_a_second_writer(write, data):
+            nonlocal second
+            second = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
+            self.addCleanup(second.__exit__, None, None, None)
+            self.assertIn(b"no spec is active yet", second.stderr.readline())
+            self.assertRaises(subprocess.TimeoutExpired, second.wait, 1)
+            write(data)
 
-        waiting, thread = threading.Event(), threading.Thread(target=second, daemon=True)
-        with lab.locked(LEDGER):
-            thread.start()
-            self.assertTrue(waiting.wait(20))
-            thread.join(0.1)
-            order.append("first")
-        thread.join(20)
-        self.assertEqual(order, ["first", "second"])
+        with writing_the_ledger(with_a_second_writer):
+            self.promote("a")
+        self.assertEqual(second.wait(120), 0)
+        self.assertEqual([entry["prompt_id"] for entry in recorded()], ["a", "b"])
 
     def test_a_line_with_keys_of_its_own_breaks_nothing(self):
         self.promote("a", "b")
@@ -198,15 +234,7 @@ class DamagedLedger(InFolder):
 
     def test_a_full_disk_names_the_log_and_leaves_no_approval(self):
         before = self.two_releases()
-        opened = Path.open
-
-        def with_a_full_ledger(path, mode="r", *args, **options):
-            file = opened(path, mode, *args, **options)
-            if path == LEDGER and "a" in mode:
-                file.write = mock.Mock(side_effect=OSError(errno.ENOSPC, "No space left"))
-            return file
-
-        with mock.patch.object(Path, "open", with_a_full_ledger):
+        with failing_writes(OSError(errno.ENOSPC, "No space left")):
             error = self.cli(1, "release", "suite.json", "v1", "--out", "o").err
         self.assertIn("suite.ledger.jsonl: No space left", error)
         self.assertEqual((LEDGER.read_bytes(), os.listdir("o")), (before, []))
@@ -231,7 +259,7 @@ class TheExitAgreesWithTheLedger(WithSpecs):
     ]
 
     def assert_recorded(self, decision, entries):
-        ledger = lab.read_ledger(LEDGER)
+        ledger = recorded()
         self.assertEqual((ledger[-1]["decision"], len(ledger)), (decision, entries))
         self.assertEqual(read("o/evidence.json")["approved"], decision != "refuse")
         self.assertTrue(Path("o/report.html").exists())
@@ -247,15 +275,13 @@ class TheExitAgreesWithTheLedger(WithSpecs):
             self.assert_recorded(decision, entries)
 
     def test_when_an_interrupt_comes_just_after_the_line(self):
-        append = lab.append_line
-
-        def interrupted(*args):
-            append(*args)
+        def interrupted(write, data):
+            write(data)
             raise KeyboardInterrupt
 
         self.promote("a")
         for entries, (command, code, decision) in enumerate(self.JOBS, 2):
-            with mock.patch.object(lab, "append_line", interrupted):
+            with writing_the_ledger(interrupted):
                 self.cli(code, *command, "--out", "o")
             self.assert_recorded(decision, entries)
 
@@ -263,7 +289,7 @@ class TheExitAgreesWithTheLedger(WithSpecs):
         self.promote("a", "c")
         before = LEDGER.read_bytes()
         for command, _, _ in self.JOBS:
-            with mock.patch.object(lab, "append_line", side_effect=KeyboardInterrupt):
+            with failing_writes(KeyboardInterrupt):
                 self.cli(1, *command, "--out", "o")
             self.assertEqual((LEDGER.read_bytes(), os.listdir("o")), (before, []))
 

@@ -1,5 +1,6 @@
 """A release is a spec with its model, its settings and its tools, and can be started afresh."""
 
+import json
 import shutil
 
 import context_system_lab as lab
@@ -70,7 +71,7 @@ class Tools(OnAServer):
 
     def test_parameters_in_another_order_are_another_release(self):
         for names in ("ab", "ba"):
-            parameters = {"type": "object", "properties": dict.fromkeys(names, lab.TEXT)}
+            parameters = {"type": "object", "properties": dict.fromkeys(names, {"type": "string"})}
             got = self.release(0, tools=tools(parameters=parameters))
         self.assertIn("parameters", str(got["release"]["diff"]))
         self.rollback(0)
@@ -79,7 +80,9 @@ class Tools(OnAServer):
 
     def test_a_ledger_that_has_no_tools_goes_on(self):
         self.release(0, tools=tools())
-        save(lab.without(read(LEDGER), "tools", "record"), LEDGER)
+        line = read(LEDGER)
+        del line["tools"], line["record"]
+        save(line, LEDGER)
         self.assertIsNone(lab.active_release(LEDGER)["tools"])
         self.assertEqual(
             self.release(0, spec={"model": "big"}, tools=tools())["release"]["gone"], 0
@@ -159,7 +162,7 @@ class NewBaseline(OnAServer):
         got = self.release(0, "--new-baseline", spec=self.WORSE)
         self.assertIn("new baseline", self.done.out)
         self.assertEqual((got["options"]["new_baseline"], got["release"]["active"]), (True, None))
-        marks = [line.get("new_baseline") for line in lab.read_ledger(LEDGER)]
+        marks = [json.loads(line).get("new_baseline") for line in LEDGER.read_bytes().splitlines()]
         self.assertEqual(marks, [None, None, True])
         self.release(0, spec=self.WORSE)
         self.rollback(0)
