@@ -91,7 +91,7 @@ class CommandLine(InFolder):
             (RecursionError(), "a schema's $refs nest too deeply to follow; flatten them\n"),
             (KeyboardInterrupt(), "interrupted; any replies so far are recorded\n"),
         ]:
-            with mock.patch.object(lab, "load_suite", side_effect=error):
+            with mock.patch.dict(lab.SUITES, starter=mock.Mock(side_effect=error)):
                 self.assertEqual(self.cli(1, "check", "starter").err, words)
 
 
@@ -112,9 +112,11 @@ class Check(InFolder):
         self.cli(0, "check", save(make_suite(case=case)))
 
     def test_a_field_that_the_schema_forbids_is_a_finding(self):
-        either = {"anyOf": [lab.closed_object({"a": lab.TEXT}), {"$ref": "#/$defs/B"}]}
-        either["$defs"] = {"B": lab.closed_object({"b": {"enum": [1]}})}
-        both = {"allOf": [{"properties": {"a": lab.TEXT}}, {"properties": {"a": {"maxLength": 1}}}]}
+        closed = {"type": "object", "additionalProperties": False}
+        with_a = {"properties": {"a": {"type": "string"}}}
+        either = {"anyOf": [closed | with_a, {"$ref": "#/$defs/B"}]}
+        either["$defs"] = {"B": closed | {"properties": {"b": {"enum": [1]}}}}
+        both = {"allOf": [with_a, {"properties": {"a": {"maxLength": 1}}}]}
         for schema, expect, forbidden in [
             ({"a": "string"}, {"output": {"a": "x", "b": 1}}, ["b"]),
             ({"a": "string"}, {"equals": {"a": 1}}, ["a"]),

@@ -40,7 +40,7 @@ class Bugs(InFolder):
 
 class Memory(InFolder):
     def test_running_out_of_memory_is_told_in_one_line(self):
-        with mock.patch.object(lab, "load_suite", side_effect=MemoryError):
+        with mock.patch.dict(lab.SUITES, starter=mock.Mock(side_effect=MemoryError)):
             for command in ("check", "run"):
                 [line] = self.cli(1, command, "starter").err.splitlines()
                 self.assertIn("memory", line)

@@ -11,6 +11,18 @@ import context_system_lab as lab
 from tests.support import InFolder, make_suite, own_suite, save
 
 
+def interrupt_on_opening(name):
+    """Press Ctrl-C once, when a file is first opened."""
+    opened, pending = Path.open, [KeyboardInterrupt]
+
+    def open_file(path, *args, **options):
+        if path.name == name and pending:
+            raise pending.pop()
+        return opened(path, *args, **options)
+
+    return mock.patch.object(Path, "open", open_file)
+
+
 class Outputs(InFolder):
     def test_a_typo_in_the_suite_voids_its_earlier_approval(self):
         good = make_suite()
@@ -70,7 +82,7 @@ class Outputs(InFolder):
                 self.cli(1, "run", "--junit", "j.xml", *flags, "suite.json", *typo)
                 self.assertEqual((os.listdir(out), Path("j.xml").exists()), ([], False))
             self.cli(0, "run", "suite.json", *flags)
-            with mock.patch.object(lab, "load_suite", side_effect=KeyboardInterrupt):
+            with interrupt_on_opening("suite.json"):
                 self.cli(1, "run", "suite.json", *flags)
             self.assertEqual(os.listdir(out), [])
 
@@ -96,13 +108,13 @@ class Outputs(InFolder):
         self.assertEqual(os.listdir("o"), ["plan.json"])
 
     def test_only_a_regular_file_is_ever_replaced(self):
-        Path("out").mkdir()
-        socket_mode = os.stat_result((stat.S_IFSOCK, *[0] * 9))
-        with (
-            mock.patch.object(Path, "stat", return_value=socket_mode),
-            self.assertRaisesRegex(lab.LabError, "not a regular file"),
-        ):
-            lab.write_files({Path("out/report.html"): "text"})
+        real_stat, socket_mode = Path.stat, os.stat_result((stat.S_IFSOCK, *[0] * 9))
+
+        def with_a_socket(path, **options):
+            return socket_mode if path.name == "report.html" else real_stat(path, **options)
+
+        with mock.patch.object(Path, "stat", with_a_socket):
+            self.assertIn("not a regular file", self.cli(1, "run", "starter", "--out", "out").err)
 
     def test_the_drafts_of_a_killed_run_are_swept(self):
         old = save(b"half", "out/.evidence.json.99999999.tmp")
