@@ -2,8 +2,9 @@ import json
 import unittest
 
 import context_system_lab as lab
-from tests.support import InFolder, make_suite, own_case, own_suite, save
+from tests.support import InFolder, make_suite, own_case, own_row, own_suite, save
 
+TEXT = {"type": "string"}
 # As Pydantic 2 writes a model with a nested list, an enum and an optional field.
 PYDANTIC = {
     "$defs": {
@@ -71,10 +72,32 @@ KEYWORDS = [  # a schema, values that fit, values that do not
 ]
 
 
+def closed(fields, *required, **more):
+    """The schema of an object that may have these fields and no others."""
+    schema = {"type": "object", "properties": fields, "required": list(required)}
+    return schema | {"additionalProperties": False} | more
+
+
+def load(schema):
+    """Have a suite loaded that holds any schema. One that cannot be enforced raises LabError."""
+    lab.run_suite(own_suite(variable_schemas={"text": schema}), lambda request: "card")
+
+
+def findings(value, schema):
+    """What is found in a reply that gives this value, under a spec with this schema."""
+    return own_row(json.dumps(value), {"schema": schema})["findings"]
+
+
+def not_strict(schema):
+    """The places for which a constrained spec with this schema is refused."""
+    found = own_row("{}", {"schema": schema, "constrained": True})["findings"]
+    return [each.split(":")[1] for each in found if each.startswith("schema_not_strict:")]
+
+
 class Validator(unittest.TestCase):
     def test_each_keyword_alone_as_a_field_and_as_an_item(self):
         for schema, good, bad in KEYWORDS:
-            lab.require(schema, lab.SCHEMA, "schema")
+            load(schema)
             for value, off in [(v, False) for v in good] + [(v, True) for v in bad]:
                 with self.subTest(schema=schema, value=value):
                     self.assertEqual(any(lab.Validator(schema).problems(value)), off)
@@ -84,17 +107,16 @@ class Validator(unittest.TestCase):
                     self.assertEqual(any(item.problems([value])), off)
 
     def test_a_pydantic_schema_works_and_findings_name_the_path(self):
-        lab.require(PYDANTIC, lab.SPEC_FIELDS["schema"], "schema")
-        self.assertEqual(lab.validate_output({"items": [{"qty": 1}], "note": None}, PYDANTIC), [])
-        found = lab.validate_output({"items": [{"qty": 0}], "note": 3}, PYDANTIC)
+        self.assertEqual(findings({"items": [{"qty": 1}], "note": None}, PYDANTIC), [])
+        found = findings({"items": [{"qty": 0}], "note": 3}, PYDANTIC)
         self.assertEqual(found, ["schema:items.0.qty", "schema:note"])
 
     def test_a_long_chain_of_definitions_is_read(self):
         links = {f"d{i}": {"items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(1100)}
         links["d1"]["type"], links["d1100"] = "array", True
         schema = {"type": "object", "$defs": links, "properties": {"a": {"$ref": "#/$defs/d0"}}}
-        lab.require(schema, lab.SCHEMA, "schema")
-        self.assertEqual(lab.validate_output({"a": [[], 1]}, schema), ["schema:a.1"])
+        load(schema)
+        self.assertEqual(findings({"a": [[], 1]}, schema), ["schema:a.1"])
 
     def test_a_schema_that_cannot_be_enforced_is_refused(self):
         for schema, word in [
@@ -115,41 +137,41 @@ class Validator(unittest.TestCase):
             ({"$defs": {"a": {"anyOf": [{"$ref": "#/$defs/a"}]}}}, "itself"),
         ]:
             with self.subTest(schema), self.assertRaises(lab.LabError) as raised:
-                lab.require(schema, lab.SCHEMA, "schema")
+                load(schema)
             self.assertIn(word, str(raised.exception))
 
     def test_the_root_may_be_a_reference_or_a_union(self):
-        cat = lab.closed_object({"pet": {"const": "cat"}}, "pet")
+        cat = closed({"pet": {"const": "cat"}}, "pet")
         for root in ({"$ref": "#/$defs/Cat"}, {"oneOf": [{"$ref": "#/$defs/Cat"}, False]}):
             schema = root | {"$defs": {"Cat": cat}}
             lab.prepare({"id": "v", "instructions": [], "schema": schema})
-            self.assertEqual(lab.validate_output({"pet": "cat"}, schema), [])
-            self.assertEqual(len(lab.validate_output({"pet": "dog"}, schema)), 1)
+            self.assertEqual(findings({"pet": "cat"}, schema), [])
+            self.assertEqual(len(findings({"pet": "dog"}, schema)), 1)
 
     def test_what_strict_mode_refuses(self):
         for field, is_strict in [
-            ({"type": "array", "items": lab.TEXT}, True),
-            ({"anyOf": [lab.TEXT, {"type": "null"}]}, True),
+            ({"type": "array", "items": TEXT}, True),
+            ({"anyOf": [TEXT, {"type": "null"}]}, True),
             ({"$ref": "#"}, True),
             ({"$ref": "#", "description": "A node."}, False),
             ({"type": "array"}, False),
             ({}, False),
             (True, False),
-            ({"oneOf": [lab.TEXT], "type": "string"}, False),
+            ({"oneOf": [TEXT], "type": "string"}, False),
             ({"type": "object"}, False),
             ({"enum": [{}], "properties": {}}, False),
         ]:
-            places = lab.places_not_strict(lab.closed_object({"f": field}, "f"))
+            places = not_strict(closed({"f": field}, "f"))
             self.assertEqual(places, [] if is_strict else ["f"], field)
-        open_ended = lab.closed_object({}, additionalProperties=True)
-        self.assertEqual(lab.places_not_strict(open_ended), ["$"])
-        self.assertEqual(lab.places_not_strict({"anyOf": [lab.closed_object({})]}), ["$"])
-        self.assertEqual(lab.places_not_strict(lab.closed_object({}, anyOf=[lab.TEXT])), ["$"])
+        open_ended = closed({}, additionalProperties=True)
+        self.assertEqual(not_strict(open_ended), ["$"])
+        self.assertEqual(not_strict({"anyOf": [closed({})]}), ["$"])
+        self.assertEqual(not_strict(closed({}, anyOf=[TEXT])), ["$"])
 
     def test_the_shorthand_requires_every_field_and_allows_no_other(self):
         schema = {"type": "string", "sizes": "list[integer | null]"}
-        self.assertEqual(lab.validate_output({"type": "a", "sizes": [1, None]}, schema), [])
-        found = lab.validate_output({"sizes": ["1"], "more": 1}, schema)
+        self.assertEqual(findings({"type": "a", "sizes": [1, None]}, schema), [])
+        found = findings({"sizes": ["1"], "more": 1}, schema)
         self.assertEqual(found, ["schema:more", "schema:sizes.0", "schema:type"])
 
     def test_a_reference_to_another_file_is_not_taken_for_a_local_one(self):
@@ -166,7 +188,7 @@ class Validator(unittest.TestCase):
 class RecursiveSchemas(InFolder):
     def test_a_deep_value_of_a_recursive_union_is_validated(self):
         """To try each form anew at each level would take 4**25 steps, and the run would not end."""
-        forms = [lab.closed_object({"of": {"$ref": "#"}, "op": {"const": n}}) for n in range(4)]
+        forms = [closed({"of": {"$ref": "#"}, "op": {"const": n}}) for n in range(4)]
         value = {}
         for _ in range(25):
             value = {"of": value, "op": 3}

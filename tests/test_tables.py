@@ -1,7 +1,8 @@
+import csv
 import json
 
 import context_system_lab as lab
-from tests.support import InFolder, make_spec, own_suite, save, says
+from tests.support import InFolder, calls, make_spec, output, own_suite, read, save, says
 
 CLEAN = 'text,the_topic\n"Lost, or ""gone""\nsince May",card\nPreço?,loan\n'
 WANTED = [('Lost, or "gone"\nsince May', "card"), ("Preço?", "loan")]
@@ -15,6 +16,34 @@ TYPED = {
         "s": "string",
     }
 }
+FITS_TYPED = {"n": 1, "i": 1, "b": True, "l": [], "s": ""}
+
+
+def cases_of(suite):
+    """Run a suite file, and give each case's id, the variables sent and what was expected."""
+    spec = read(suite)["specs"][-1]
+    said = json.dumps(output() if "instructions" in spec else FITS_TYPED)
+    sent = []
+
+    def model(request):
+        if request.prompt_id != spec["id"]:
+            return '{"reason": "So it is.", "pass": true}'
+        sent.append(request.variables)
+        return said
+
+    rows = lab.run_suite(suite, model, keep_text=True)["evals"][spec["id"]]["rows"]
+    cases = [{"id": row["case"], "expect": expected_in(row)} for row in rows]
+    if len(sent) != len(cases):  # equal requests are sent once, so they cannot be told apart
+        return cases
+    return [case | {"variables": each} for case, each in zip(cases, sent, strict=True)]
+
+
+def of_kind(kind, row):
+    return [event for event in row["transcript"] if event["kind"] == kind]
+
+
+def expected_in(row):
+    return {event["check"]: event["expected"] for event in of_kind("check", row)}
 
 
 class Tables(InFolder):
@@ -24,7 +53,7 @@ class Tables(InFolder):
         return save(own_suite(spec, cases=case, **settings), "app/suite.json")
 
     def cases(self, *args, **settings):
-        return lab.load_suite(self.write(*args, **settings))["cases"]
+        return cases_of(self.write(*args, **settings))
 
     def error(self, *args):
         [line] = self.cli(1, "check", self.write(*args)).err.splitlines()
@@ -137,11 +166,15 @@ class Tables(InFolder):
         }
         written |= {"reply": {"text": "{{logged}}"}, "follow_ups": later}
         head = "key,tag,logged,the_topic,again\n"
-        [case] = self.cases(head + "7, ,card,card,yes\n", written)
+        suite = self.write(head + "7, ,card,card,yes\n", written, simulator="keywords")
+        run = self.evidence(2, "run", suite, "--keep-text", "--csv", "results.csv")
+        [row] = run["evals"]["v1"]["rows"]
+        with open("results.csv", encoding="utf-8-sig", newline="") as file:
+            [tags] = [line["tags"] for line in csv.DictReader(file)]
         self.assertEqual(
-            (case["id"], case["tags"], case["reply"]), ("q-7", ["all"], {"text": "card"})
+            (row["case"], tags, of_kind("reply", row)[0]["text"]), ("q-7", "all", "card")
         )
-        self.assertEqual(case["variables"]["text"], "<7>")
+        self.assertEqual(of_kind("message", row)[1]["content"], "Query: <7>")
         self.assertIn("column again: blank", self.error(head + "7,,card,card,\n", written))
 
     def test_a_spec_of_rules_is_not_sent_the_answer(self):
@@ -203,7 +236,7 @@ class Tables(InFolder):
         rows = "".join(f"q{number},t{number}\n" for number in range(50))
         table = {"file": save(f"text,want\n{rows}".encode(), "t.csv"), "sample": 3}
         suite = save(own_suite(cases=table | {"id": "{{text}}", "expect": {"equals": "{{want}}"}}))
-        cases = lab.load_suite(suite)["cases"]
+        cases = cases_of(suite)
         self.assertEqual(len(cases), 3)
         for case in cases:
             self.assertEqual(case["expect"]["equals"], case["id"].replace("q", "t"))
@@ -231,7 +264,7 @@ class MixedTables(InFolder):
     def test_tables_and_written_cases_mix(self):
         save(CLEAN.encode(), "t.csv")
         written = {"id": "mine", "variables": {"text": "Hi"}, "expect": {"equals": "card"}}
-        got = lab.load_suite(save(own_suite(cases=[CASE, written, CASE])))["cases"]
+        got = cases_of(save(own_suite(cases=[CASE, written, CASE])))
         names = ["row-1", "row-2", "mine", "table-2-row-1", "table-2-row-2"]
         self.assertEqual([case["id"] for case in got], names)
         slip = save(own_suite(cases=[CASE, written | {"tgas": []}]))
@@ -239,8 +272,12 @@ class MixedTables(InFolder):
 
     def test_a_column_says_which_rows_are_critical(self):
         rows = "".join(f"a;b;{word}\n" for word in ("VERDADEIRO", "Sim", "FALSO", "nao", ""))
-        got = self.cases(f"text;the_topic;must\n{rows}", {"critical": "{{must}}"})
-        self.assertEqual([case["critical"] for case in got], [True, True, False, False, False])
+        settings = {"simulator": "keywords", "gate": {"canary": 0}}  # only the critical cases
+        suite = self.write(f"text;the_topic;must\n{rows}", {"critical": "{{must}}"}, **settings)
+        self.assertEqual(
+            self.evidence(2, "release", suite, "v1")["canary"]["cases"], ["row-1", "row-2"]
+        )
+        self.assertEqual(len(cases_of(suite)), 5)
         got = self.cases(f"text;the_topic;must\n{rows}", {"critical": "{{must}}", "sample": 1})
         self.assertEqual([case["id"] for case in got][:2], ["row-1", "row-2"])
         self.assertIn("row 2", self.error("text,the_topic,m\na,b,maybe", {"critical": "{{m}}"}))
@@ -376,7 +413,16 @@ class JsonInCells(InFolder):
     def test_the_arguments_of_calls_and_of_results_take_their_tools_types(self):
         tools = [{"name": "find", "parameters": {"properties": {"id": {"type": "integer"}}}}]
         call = {"name": "find", "arguments": {"id": "{{n}}"}}
-        written = {"expect": {"calls_any_order": [call]}, "results_for": [call | {"result": "ok"}]}
-        [case] = self.cases("text,n\nq,7\n", written, tools=tools)
-        for [each] in (case["expect"]["calls_any_order"], case["results_for"]):
-            self.assertEqual(each["arguments"], {"id": 7})
+        written = {
+            "expect": {"calls_any_order": [call]},
+            "results_for": [call | {"result": "staged"}],
+        }
+        suite = self.write("text,n\nq,7\n", written, {"max_steps": 1}, tools=tools)
+
+        def model(request):
+            return "Found." if request.steps else calls(("find", {"id": 7}))
+
+        [row] = lab.run_suite(suite, model, keep_text=True)["evals"]["v1"]["rows"]
+        self.assertEqual([each["result"] for each in of_kind("call", row)], ["staged"])
+        [each] = expected_in(row)["calls_any_order"]
+        self.assertEqual(each["arguments"], {"id": 7})
