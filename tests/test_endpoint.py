@@ -246,7 +246,8 @@ class Endpoint(InFolder):
             with Server(first=[completion(content, refusal="I cannot.")]) as server:
                 self.run_on(server, 2, "--keep-text")
             [row] = read("o/evidence.json")["evals"]["v1"]["rows"]
-            self.assertEqual((row["findings"], row["replies"]), (["output_refused"], [kept]))
+            said = [event["text"] for event in row["transcript"] if event["kind"] == "reply"]
+            self.assertEqual((row["findings"], said), (["output_refused"], [kept]))
 
     def test_a_case_can_forbid_an_echo_of_the_key(self):
         save(own_suite(case={"expect": {"never": ["[key]"]}}))

@@ -150,7 +150,7 @@ class Pages(InFolder):
     def test_every_command_has_the_same_frame_and_needs_nothing_else(self):
         suite_with()
         save(own_suite(case={"reply": {"text": "card"}}), "own.json")
-        security = lab.security_suite()
+        security = lab.SUITES["security"]()
         cases = [case for case in security["cases"] if case["id"].endswith("-1")]
         needs = [each | {"min_pass_rate": 1} for each in security["requirements"][2:4]]
         save(security | {"cases": cases, "requirements": needs}, "small.json")

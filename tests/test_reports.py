@@ -16,6 +16,7 @@ from tests.support import (
     own_spec,
     own_suite,
     queries,
+    read,
     reply,
     save,
     says,
@@ -40,7 +41,7 @@ class Reports(InFolder):
             self.assertNotRegex(text, "[\x00\x1b\x9b\u202e]")
         self.assertNotRegex(files["report.html"], "<script|src=|href=|http")
         self.assertIn("<script>", ElementTree.parse("o/j.xml").find(".//testcase").get("name"))
-        self.assertEqual(list(lab.read_json(Path("o/evidence.json"))["evals"]), [NASTY])
+        self.assertEqual(list(read("o/evidence.json")["evals"]), [NASTY])
 
     def test_no_content_is_written_unless_it_is_asked_for(self):
         case = {"parts": [state("ZZ-content", source="ZZ-source")], "variables+": {"v": "ZZ-value"}}
@@ -126,7 +127,9 @@ class Reports(InFolder):
 
     def test_tokens_add_up_by_category(self):
         tokens = graded(make_suite())["tokens"]
-        system = lab.toy_tokens(lab.prepare(make_spec()).system)
+        asked = []
+        lab.run_suite(make_suite(case={"reply": None}), lambda request: asked.append(request) or "")
+        system = lab.toy_tokens(asked[0].system)
         self.assertEqual(
             (tokens["parts"], tokens["total"], tokens["per_passed_case"]),
             (12, system + 12, system + 12),
@@ -186,7 +189,7 @@ class TwoModels(InFolder):
         save(own_suite(specs=specs, **settings))
         with Server(answer) as server:
             self.out = self.cli(code, "run", "suite.json", "--out", "o", *server.flags).out
-        return lab.read_json(Path("o/evidence.json"))
+        return read("o/evidence.json")
 
     def test_each_spec_has_its_own_tokens_and_a_judge_is_not_counted(self):
         def answer(body):
@@ -305,7 +308,7 @@ class Junit(WithSpecs):
 
     def test_a_case_that_was_not_scored_is_skipped(self):
         scored = own_case(reply={"text": "card"})
-        unscored = own_case("open", "Hello?", expect=lab.LOOK, reply={"text": "Hello."})
+        unscored = own_case("open", "Hello?", expect="look", reply={"text": "Hello."})
         save(own_suite(cases=[scored, unscored]))
         self.assertEqual(self.outcomes(0, "run", "suite.json"), {"q": "passed", "open": "skipped"})
         save(own_suite(cases=[unscored]))

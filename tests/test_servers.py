@@ -42,7 +42,7 @@ class Servers(InFolder):
     def test_reasoning_goes_back_in_its_own_field(self):
         for thought in ({"reasoning_content": ""}, {"reasoning_details": [{"signature": "x"}]}):
             _, _, sent = self.ran(0, agent(), asking(tool_call("look", {}), **thought))
-            self.assertEqual(lab.only(sent[1]["messages"][-2], *thought), thought)
+            self.assertEqual({key: sent[1]["messages"][-2][key] for key in thought}, thought)
 
     def test_a_400_about_one_generation_fails_one_case(self):
         suite = agent(cases=[own_case("a"), own_case("b", "Other")])
@@ -68,10 +68,11 @@ class Servers(InFolder):
         request = {"tool_choice": "auto", "parallel_tool_calls": False}
         for tools, wanted in (([{"name": "look"}], request), ([], {})):
             _, _, [body] = self.ran(0, agent(request=request, tools=tools))
-            self.assertEqual(lab.only(body, *request), wanted)
+            self.assertEqual({key: body[key] for key in request if key in body}, wanted)
 
     def test_a_strict_tool_is_checked_as_a_strict_schema_is(self):
-        schema = lab.closed_object({"id": lab.TEXT})
+        schema = {"type": "object", "properties": {"id": {"type": "string"}}}
+        schema |= {"required": [], "additionalProperties": False}
         tools = [{"name": "look", "strict": True, "parameters": schema}]
         self.assertEqual(own_row("card", tools=tools)["findings"], ["schema_not_strict:look.$"])
         schema["required"] = ["id"]

@@ -86,6 +86,14 @@ MISTAKES = [  # a suite, and what the one line must say
 ]
 
 
+def containers(value):
+    """Every object and list in a value that is not empty, the outer ones first."""
+    if value and isinstance(value, (dict, list)):
+        yield value
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from containers(each)
+
+
 class SuiteFiles(InFolder):
     def test_each_mistake_is_one_line_with_its_place_and_fix(self):
         for suite, place, fix in MISTAKES:
@@ -103,7 +111,10 @@ class SuiteFiles(InFolder):
             self.assertEqual((len(told), "and more" in told[-1]), (lines, count > 10))
 
     def test_tools_may_be_pasted_from_openai_or_mcp(self):
-        tool = {"name": "go", "parameters": {"type": "object", "properties": {"to": lab.TEXT}}}
+        tool = {
+            "name": "go",
+            "parameters": {"type": "object", "properties": {"to": {"type": "string"}}},
+        }
         mcp = {"name": "go", "inputSchema": tool["parameters"], "title": "Go", "description": None}
         for pasted in ({"type": "function", "function": tool}, {"type": "function", **tool}, mcp):
             save(make_suite(tools=[pasted]))
@@ -128,7 +139,7 @@ class SuiteFiles(InFolder):
         self.cli(0, "run", save(make_suite(case={"expect": {"executed": []}})))
 
     def test_a_file_saved_on_another_system_gives_the_same_verdicts(self):
-        text = json.dumps(lab.diagnosis_suite(), ensure_ascii=False, indent=2)
+        text = json.dumps(lab.SUITES["diagnosis"](), ensure_ascii=False, indent=2)
         clean = self.evidence(0, "run", save(text.encode()))
         windows = text.replace("\n", "\r\n").encode("utf-8-sig")
         self.assertEqual(self.evidence(0, "run", save(windows)), clean)
@@ -166,9 +177,7 @@ class SuiteFiles(InFolder):
         rng, codes = random.Random(1), set()
         for _ in range(120):
             suite = json.loads(valid)
-            parent = rng.choice(
-                [n for _, n in lab.walk(suite) if n and isinstance(n, (dict, list))]
-            )
+            parent = rng.choice(list(containers(suite)))
             step = rng.choice(list(parent) if isinstance(parent, dict) else range(len(parent)))
             parent[step] = rng.choice(odd)
             if rng.random() < 0.2:

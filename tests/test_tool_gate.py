@@ -2,13 +2,15 @@ import random
 import unittest
 import uuid
 from collections import Counter
+from datetime import datetime
 from pathlib import Path
 
 import context_system_lab as lab
 from tests.support import NOW, PAY, InFolder, graded, make_suite, pay, reply, row_of
 
 CLERK = lab.Caller("u1", "clerk", "east", {"id": "v1"})
-QTY = lab.closed_object({"qty": {"type": "integer"}}, "qty")
+CLOSED = {"type": "object", "additionalProperties": False}
+QTY = CLOSED | {"properties": {"qty": {"type": "integer"}}, "required": ["qty"]}
 
 
 def keyed(key, qty=1):
@@ -26,6 +28,7 @@ def reasons(*args, **case):
 
 class Checks(unittest.TestCase):
     def test_what_is_denied_whatever_the_arguments_is_not_offered(self):
+        now = datetime.fromisoformat(NOW.replace("Z", "+00:00"))
         for tool, code in [
             ({"status": "blocked"}, "tool_removed"),
             ({"status": "removed"}, "tool_removed"),
@@ -39,8 +42,7 @@ class Checks(unittest.TestCase):
             ({"pin": lab.canonical_hash({"name": "buy"}), "roles": ["clerk"]}, "ok"),
             ({"remove_at": "2027-01-01", "status": "deprecated", "consumers": ["v1"]}, "ok"),
         ]:
-            tools, clock = [{"name": "buy", **tool}], lambda: lab.parse_time(NOW)
-            gate = lab.ToolGate(tools, {"buy": len}, clock=clock)
+            gate = lab.ToolGate([{"name": "buy", **tool}], {"buy": len}, clock=now.timestamp)
             self.assertEqual(
                 (gate.call(CLERK, "buy").reason, len(gate.offered(CLERK))), (code, code == "ok")
             )
@@ -59,9 +61,8 @@ class Checks(unittest.TestCase):
         self.assertEqual(got, ["tool_arguments"] * 3 + ["ok"] * 2)
 
     def test_the_key_is_offered_and_not_held_against_the_parameters(self):
-        listed = lab.closed_object(
-            {"qty": True, "idempotency_key": False}, "qty", "idempotency_key"
-        )
+        fields = {"qty": True, "idempotency_key": False}
+        listed = CLOSED | {"properties": fields, "required": list(fields)}
         self.assertEqual(reasons({"parameters": listed, "needs_key": True}, keyed("a")), ["ok"])
         gate = lab.ToolGate([{"name": "buy", "parameters": QTY, "needs_key": True}], {})
         self.assertEqual(

@@ -22,11 +22,11 @@ FIND = calls(("find", {"id": 7}))
 
 def agent(replies, handler=lambda arguments: "Shipped.", spec=None, **settings):
     """A conversation whose model gives these replies; and the messages of each request."""
-    sent, replies = [], replies[::-1]
+    sent = []
 
     def model(request):
         sent.append(lab.render_messages(request))
-        return lab.next_of(replies)
+        return replies[min(len(sent), len(replies)) - 1]  # the last one is repeated
 
     spec = spec or own_spec(messages=[says("system", "Help.")], max_steps=2)
     gate = lab.ToolGate(TOOLS, {"find": handler})
@@ -119,7 +119,9 @@ class Loop(InFolder):
 
     def test_with_no_steps_calls_alone_are_explained_and_not_remembered(self):
         [failure] = own_row(FIND, tools=TOOLS)["failures"]
-        self.assertIn("Set `max_steps`", failure.cause)
+        save(own_suite(case={"reply": {"tool_calls": FIND.tool_calls}}, tools=TOOLS))
+        summary = " ".join(self.cli(2, "run", "suite.json").out.split())
+        self.assertRegex(summary, f"q: {failure}.*Set `max_steps`")
         thinking = calls(("find", {}), text="<think>{a}</think>")
         chat, _ = agent([thinking], spec=make_spec(required_variables=[]))
         turn = chat.ask("Where?")
