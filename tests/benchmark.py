@@ -4,6 +4,8 @@ Each figure is the median of three processes. CPU time and memory need Linux or 
 The last table runs each input that could grow faster than its size, and one ten times as large.
 """
 
+import contextlib
+import io
 import json
 import os
 import shutil
@@ -30,6 +32,7 @@ from tests.support import (
     own_suite,
     queries,
     quoting,
+    read,
     reply,
     save,
     says,
@@ -92,12 +95,11 @@ def measure_calls(path):
 
 
 def promotions(size):
-    ledger = lab.Ledger()
     with open("ledger.jsonl", "w") as file:
         for index in range(size):
-            entry = ledger.line_for("promote", own_spec(id=f"v{index}"))
-            ledger.add(entry)
-            print(json.dumps(entry), file=file)
+            spec = own_spec(id=f"v{index}")
+            entry = {"format": 1, "decision": "promote", "prompt_id": spec["id"], "spec": spec}
+            print(json.dumps(entry | {"prompt_hash": lab.canonical_hash(spec)}), file=file)
     return "release", save(own_suite()), "--ledger", "ledger.jsonl"
 
 
@@ -144,7 +146,8 @@ def combining_marks(size):
 
 
 def depth_of_a_recursive_union(size):
-    forms = [lab.closed_object({"of": {"$ref": "#"}, "op": {"const": n}}) for n in range(4)]
+    closed = {"type": "object", "required": [], "additionalProperties": False}
+    forms = [closed | {"properties": {"of": {"$ref": "#"}, "op": {"const": n}}} for n in range(4)]
     value = {}
     for _ in range(size):
         value = {"of": value, "op": 3}
@@ -208,17 +211,25 @@ def answers_of(index):
     }
 
 
+def evidence_of(name, answers, script):
+    """The file that a student's script writes. `prove` runs in this process, which is quicker."""
+    with (
+        mock.patch.multiple(lab, STUDENT=name, **answers),
+        contextlib.redirect_stdout(io.StringIO()),
+    ):
+        lab.main(["prove", "--out", "proved"])
+    path = Path("proved/evidence.json")
+    return path.read_bytes().replace(
+        read(path)["work"]["digest"].encode(), digest_of(script).encode()
+    )
+
+
 def write_class(count):
     """Students who did all six exercises: in folders, in zips, flat, and as numbered downloads."""
-    course, grades = lab.course_lab(), {}
-    evidence = lab.prove(course, lab.student_work())
     for index in range(count):
         name, answers = f"s{index}", answers_of(index)
         script = student_script(name, typed(answers))
-        with mock.patch.multiple(lab, STUDENT=name, **answers):
-            work = lab.student_work() | {"digest": digest_of(script)}
-        evidence["work"] = lab.grade_work(course["suite"], work, grades)
-        files = {"evidence.json": lab.json_text(evidence).encode(), "lab.py": script}
+        files = {"evidence.json": evidence_of(name, answers, script), "lab.py": script}
         if index % 4 == 3:
             save(zipped(files), f"class/{name}.zip")
             continue
