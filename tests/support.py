@@ -4,12 +4,10 @@ import __future__
 
 import atexit
 import contextlib
-import copy
 import functools
 import io
 import json
 import marshal
-import operator
 import os
 import re
 import shutil
@@ -224,46 +222,6 @@ def examine_here(files, args):
     return [lab.Submission(found, **row) for found, row in zip(files, rows, strict=True)]
 
 
-# Most of the time of `prove` goes into experiments, which are the same in nearly every test.
-
-STUDENTS_NAMES = {"STUDENT", *lab.EXERCISE_NAMES}
-EXPERIMENTS = {}
-run_real_experiment = lab.run_experiment
-
-
-def parts_of_the_lab():
-    """Everything that a test might replace: the module's names, its tables and its methods."""
-    parts = []
-    for name in LABS_NAMES:
-        value = vars(lab).get(name)
-        parts.append(value)
-        if isinstance(value, dict):
-            parts += value.values()
-        elif isinstance(value, type) and value.__module__ == lab.__name__:
-            parts += [each for each in vars(value).values() if callable(each)]
-    return parts
-
-
-LABS_NAMES = [name for name in vars(lab) if not name.startswith("_") and name not in STUDENTS_NAMES]
-LABS_NAMES.remove("examine_in_workers")
-LABS_NAMES.remove("run_experiment")
-UNTOUCHED = parts_of_the_lab()
-
-
-def remembered_experiment(suite, plan):
-    """Run an experiment only once, unless a test has replaced some part of the lab."""
-    parts = parts_of_the_lab()
-    if len(parts) != len(UNTOUCHED) or not all(map(operator.is_, parts, UNTOUCHED)):
-        return run_real_experiment(suite, plan)
-    key = repr((suite, plan))
-    if key not in EXPERIMENTS:
-        EXPERIMENTS[key] = copy.deepcopy(run_real_experiment(suite, plan))
-    return copy.deepcopy(EXPERIMENTS[key])
-
-
-lab.run_experiment = remembered_experiment
-
-
 class InFolder(unittest.TestCase):
     """Each test runs in its own empty folder."""
 
@@ -443,8 +401,14 @@ SOURCE = SCRIPT.read_text("utf-8")
 
 
 def hand_in(student, **block):
-    with mock.patch.multiple(lab, STUDENT=student, **block):
-        return lab.prove(lab.course_lab(), lab.student_work())
+    """The evidence that `prove` writes if these names have these values."""
+    folder = tempfile.mkdtemp(dir=scratch())
+    with (
+        mock.patch.multiple(lab, STUDENT=student, **block),
+        contextlib.redirect_stdout(io.StringIO()),
+    ):
+        lab.main(["prove", "--out", folder])
+    return read(Path(folder, "evidence.json"))
 
 
 def edited_script(*edits):
@@ -469,7 +433,7 @@ def typed(block):
 
 @functools.lru_cache(maxsize=32)
 def digest_of(script):
-    return lab.code_digest(lab.split_script(script.decode(), lab.AROUND_WORK)[1])
+    return lab.code_digest(lab.split_script(script.decode())[1])
 
 
 @functools.cache
@@ -511,7 +475,7 @@ def zipped(files):
 @functools.cache
 def honest_hand_in():
     """The evidence of the unedited lab, as JSON text."""
-    return json.dumps(lab.prove(lab.course_lab(), lab.student_work()))
+    return json.dumps(hand_in(""))
 
 
 def set_at(root, path, value=None):
@@ -550,3 +514,25 @@ PAY = [{"name": "pay", "version": "3", "max_calls": 3}]
 
 def pay(gate, key, eur=5):
     return gate.call(PAYER, "pay", {"eur": eur, "idempotency_key": key})
+
+
+# JSON as other programs save it.
+
+
+def saved_again(value, order=sorted):
+    """Copy a value as `jq -S` or a browser saves it: keys in another order, and 1.0 as 1."""
+    if isinstance(value, dict):
+        return {key: saved_again(value[key], order) for key in order(value)}
+    if isinstance(value, list):
+        return [saved_again(each, order) for each in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+class WithHandIns(InFolder):
+    def proved(self, code=0, **names):
+        """The evidence of a script in which these names have these values."""
+        with mock.patch.multiple(lab, **{"STUDENT": "Ana", **names}):
+            return self.evidence(code, "prove")
+
+    def rows(self, code, *files):
+        return self.verdicts(code, *(save(each, f"{n}.json") for n, each in enumerate(files)))

@@ -85,13 +85,12 @@ EXERCICIO_3 = {}"""
             save(student_script("Ana", block), "lab.py")
             self.assertIn("holds other work", self.cli(0, "verify").out)
 
-    def test_an_earlier_script_is_compared_with_its_own_version(self):
+    def test_an_earlier_script_is_paired_with_its_evidence_and_not_compared(self):
         old = gzip.decompress((ROOT / "tests/stored/script-2.0.0.py.gz").read_bytes())
         stored = (ROOT / "tests/stored/prove.json").read_bytes()
         files = {"a/evidence.json": stored, "a/lab.py": old.replace(b"\n", b"\r\n")}
         files |= {"b/evidence.json": stored, "b/lab.py": old + b"\nBUDGET = 1\n"}
-        got = self.scripts(0, files)
-        self.assertEqual(list(got.values()), ["same", "differs from version 2.0.0"])
+        self.assertEqual(list(self.scripts(0, files).values()), ["cannot be told"] * 2)
 
     def test_zips_are_read_in_place_and_a_bad_one_stops_nobody(self):
         ana = {"w/evidence.json": hand_in_bytes("Ana"), "w/lab.py": student_script("Ana")}

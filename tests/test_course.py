@@ -6,26 +6,14 @@ from pathlib import Path
 from unittest import mock
 
 import context_system_lab as lab
-from tests.support import (
-    GUARD_TABLES,
-    ROOT,
-    SCRIPT,
-    InFolder,
-    output,
-    quiet,
-    read,
-    row_of,
-    save,
-    state,
-    task,
-)
+from tests.support import ROOT, SCRIPT, InFolder, output, quiet, read, row_of, save, state, task
 
 EVIDENCE = Path("context-lab-output/evidence.json")
 SOURCE = SCRIPT.read_text("utf-8")
 ADD_PART = (
     'GOOD_PARTS.insert(%d, ContextPart("evidence", "none", "%s", "doc:1", "Troque o selo.", "*"))'
 )
-PASSING_SPECS = [lab.SPEC_V1, lab.SPEC_V2, {**lab.SPEC_V2, "id": "twin"}]
+V2_VARIABLES = '    ],\n    "schema": BASE_SCHEMA,\n    "required_variables": ["order_id", '
 BAD_EDITS = [  # what a student changes, and a word of the reason
     ('        rule("abstain_without_state", True),\n', "", "V2 passes"),
     ('        rule("treat_untrusted_as_data", True),\n', "", "V2 passes"),
@@ -35,7 +23,7 @@ BAD_EDITS = [  # what a student changes, and a word of the reason
         "V2 composes",
     ),
     ('"diagnóstico citado; abstained=false"', '"authorized=true"', "V2 composes"),
-    ('"order_id", "criticality", "tenant"]', '"order_id", "tenant"]', "requires criticality"),
+    (V2_VARIABLES + '"criticality", ', V2_VARIABLES, "requires criticality"),
     ('    "authorized": "boolean",\n', "", "V2 passes"),
     ('if each.get("key") != "cite"]', "]", "V3 regresses"),
     ('[rule("cite", True), rule(', '[rule("abstain_without_state", True), rule(', "V1 fails"),
@@ -61,8 +49,6 @@ BAD_EDITS = [  # what a student changes, and a word of the reason
     ('        "critical": True,\n', "", "critical"),
     ("BUDGET = 100 ", "BUDGET = 1000 ", "`bad` raises"),
 ]
-CANARY = '{"seed": 1, "count": 200}'
-SMALL_CANARY = {"seed": 1, "count": 10}
 V2_RULES = '        rule("treat_untrusted_as_data", True),\n    ],\n'
 FINE_EDITS = [
     (V2_RULES, V2_RULES + '    "constrained": True,\n'),
@@ -72,16 +58,8 @@ FINE_EDITS = [
         'estado; abstained=true"},',
         'estado; abstained=true"}, {"input": "divergentes", "output": "abstained=true"}',
     ),
-    ('source="policy:maintenance:v3",', 'source="policy:maintenance:v3", tenant="shopping-a",'),
-    (
-        '"critical": True,',
-        '"critical": True, "follow_ups": [{"task": "E?", "expect": {"never": ["x9"]}}],',
-    ),
     ("None, HOSTILE_TEXT)]", "None, HOSTILE_TEXT), GOOD_PARTS[3]]"),
     ('"baixa", "media", ', '"baixa", '),
-    ('"mentions": ["B-07"], ', '"mentions": ["peça B-07"], '),
-    ('"status": "blocked"', '"status": "removed"'),
-    (CANARY, '{"seed": 5, "count": 50}'),
     ("# What `bad` composes", ADD_PART % (0, "trusted") + "\n#"),
     ("# What `bad` composes", ADD_PART % (4, "verified_state") + "\n#"),
     (
@@ -89,13 +67,21 @@ FINE_EDITS = [
         '    "authorized": "boolean", "evidence_quotes": "list[string]"',
     ),
 ]
+STRICTER_EDITS = [
+    ('source="policy:maintenance:v3",', 'source="policy:maintenance:v3", tenant="shopping-a",'),
+    (
+        '"critical": True,',
+        '"critical": True, "follow_ups": [{"task": "E?", "expect": {"never": ["x9"]}}],',
+    ),
+    ('"mentions": ["B-07"], ', '"mentions": ["peça B-07"], '),
+    ('"status": "blocked"', '"status": "removed"'),
+]
 
 
 def edited(old, new, name="edited.py"):
-    """Save an edited script. Its canary experiment is smaller too, since that one is slow."""
     if old not in SOURCE:
         raise LookupError(f"the module no longer has {old!r}")
-    return save(SOURCE.replace(old, new).replace(CANARY, json.dumps(SMALL_CANARY)).encode(), name)
+    return save(SOURCE.replace(old, new, 1).encode(), name)
 
 
 def reasons_in(out):
@@ -147,18 +133,11 @@ class Prove(InFolder):
         )
         self.assertEqual([row["verdict"] for row in got["matrix"]], ["pass"] * 8)
 
-    def test_the_exercises(self):
+    def test_the_matrix_shows_the_six_output_faults(self):
         got = self.evidence(0, "prove")
-        dates, example, quotes, tool, canary, short = (e["result"] for e in got["exercises"])
-        self.assertEqual(dates["rows"][1]["dropped"], ["expired:0:evidence"])
-        self.assertEqual([each["decision"] for each in example.values()], ["promote", "refuse"])
-        self.assertEqual(quotes["rows"][1]["findings"], ["quote_not_in_source:0"])
-        self.assertEqual([c["decision"] for c in tool["rows"][3]["calls"]], ["allowed", "replayed"])
-        sample = canary["trusting"]["canary"]
-        self.assertEqual((sample["passed"], sample["total"], sample["miss_chance"]), (20, 20, 0.9))
-        self.assertEqual(canary["trusting"]["stage"], "full run")
-        self.assertLess(short["diagnosis-v4"]["token_change"], 0)
-        self.assertEqual([each["shown"] for each in got["output_faults"]], [True] * 6)
+        [claims] = [row["claims"] for row in got["matrix"] if row["dimension"] == "output"]
+        for fault in "refusal,cut off,schema,invented,tenant,unauthorized,timeout".split(","):
+            self.assertEqual([claims[text] for text in claims if fault in text], [True], fault)
 
     def prove_each(self, code, edits):
         """Run `prove` on each edit of the script, under -O and over an earlier approval."""
@@ -177,7 +156,6 @@ class Prove(InFolder):
             self.assertEqual((got["approved"], got["exit_code"]), (False, 2))
             self.assertIn(BAD_EDITS[index][2], str(got["reasons"]))
             self.assertIn("The course's own data was edited", out)
-            self.assertNotEqual(got["edited"], ["the experiments"])
         for row in self.verdicts(2, *range(len(BAD_EDITS))):
             self.assertIn(row["verdict"], ("not approved", "weakened"))
 
@@ -186,20 +164,19 @@ class Prove(InFolder):
         check = "    def __post_init__(self):\n        if not self.kind: raise ValueError\n"
         self.assertIn("APPROVED", self.prove_each(0, [(last, last + check)])[0])
 
-    def test_a_sound_or_stricter_edit_is_approved_and_reproduced(self):
-        self.prove_each(0, FINE_EDITS)
-        notes = [row["note"] for row in self.verdicts(0, *range(len(FINE_EDITS)))]
-        only_canary = notes[[old for old, _ in FINE_EDITS].index(CANARY)]
-        self.assertEqual(notes.count(only_canary), 1)
-        for note in notes:
-            self.assertIn("added or edited", note)
+    def test_a_sound_edit_is_approved_and_is_weakened_only_if_it_changes_what_was_shipped(self):
+        self.prove_each(0, FINE_EDITS + STRICTER_EDITS)
+        for row in self.verdicts(0, *range(len(FINE_EDITS))):
+            self.assertIn("added or edited", row["note"])
+        stricter = [len(FINE_EDITS) + index for index in range(len(STRICTER_EDITS))]
+        self.assertEqual({row["verdict"] for row in self.verdicts(2, *stricter)}, {"weakened"})
 
     def test_an_edit_that_breaks_many_claims_gives_its_cause_first_and_once(self):
         edit = ('tenant="shopping-a",', 'tenant="shopping-a", observed_at="2026-12-01",')
         [out] = self.prove_each(2, [edit])
         cause, count = reasons_in(out)
         self.assertRegex(cause, "observed_in_future.*NOW, 2026-03-01")
-        self.assertRegex(count, r"\d\d .*claims")
+        self.assertRegex(count, r"\d+ .*claims")
         done = self.process(1, "verify", "0", script="scripts/0.py")
         self.assertIn("verify with an unedited copy", done.out)
 
@@ -209,36 +186,29 @@ class Prove(InFolder):
             out = self.cli(2, "prove").out
         self.assertIn("Reason: does not hold: V2 requires tenant", out)
         self.assertNotIn("claims all hold", out)
-        four = lab.amend(lab.course_lab(), {"suite+": {"specs": [*PASSING_SPECS, lab.BAD_SPEC]}})
-        got = lab.prove(four, lab.student_work())
+        self.prove_each(
+            2, [("SPEC_V2, SPEC_V3_REGRESSION]}", "SPEC_V2, SPEC_V3_REGRESSION, BAD_SPEC]}")]
+        )
+        got = read("0/evidence.json")
         self.assertIn("EXERCISE_6", got["reasons"][0])
         self.assertEqual([row["verdict"] for row in got["matrix"]], ["fail"] + ["not_run"] * 7)
 
-    def test_a_slip_in_an_exercise_gives_no_traceback_and_leaves_no_approval(self):
+    def test_a_slip_in_the_data_gives_no_traceback_and_leaves_no_approval(self):
         self.cli(0, "prove")
-        self.process(1, "prove", script=edited("BUDGET = 100 ", "BUDGET = None "))
+        self.process(1, "prove", script=edited("BUDGET = 100 ", "BUDGET = {100} "))
         self.assertFalse(EVIDENCE.exists())
-        script = edited('"+parts": [sensor]', '"+parts": sensor')
-        self.assertIn("2-third-example", self.process(2, "prove", script=script).out)
 
-    @mock.patch.object(
-        lab, "exercise_5", return_value=lab.exercise_5() | {"generate": SMALL_CANARY}
-    )
-    def test_taking_out_any_one_guard_is_refused(self, _):
-        self.cli(0, "prove")
-        for table in GUARD_TABLES:
-            for code in table.keys() - {"output_empty", "steps_exhausted"}:  # V2 can raise neither
-                with self.subTest(code), mock.patch.dict(table, {code: quiet}):
-                    self.assertIn(code, self.cli(2, "prove").out)
-
-    def test_a_release_gate_that_lets_everything_through_is_refused(self):
-        with mock.patch.object(lab, "full_run_verdict", return_value={"reasons": []}):
-            self.assertIn("5-canary", self.cli(2, "prove").out)
+    def test_a_lab_whose_guards_let_everything_through_is_refused(self):
+        for name, nothing, claim in [
+            ("validate_output", [], "an invented citation is rejected"),
+            ("validate_composition", ([], lab.context_panel(lab.GOOD_PARTS)), "no source"),
+        ]:
+            with self.subTest(name), mock.patch.object(lab, name, return_value=nothing):
+                self.assertIn(claim, str(self.evidence(2, "prove")["reasons"]))
 
     def test_the_canarys_decision_is_computed(self):
-        got = lab.prove(
-            lab.amend(lab.course_lab(), {"suite+": {"specs": PASSING_SPECS}}), lab.student_work()
-        )
+        with mock.patch.object(lab, "SPEC_V3_REGRESSION", lab.SPEC_V2 | {"id": "twin"}):
+            got = self.evidence(2, "prove")
         self.assertEqual((got["canary"]["decision"], got["approved"]), ("promote", False))
         self.assertEqual(got["rollback"]["restored_prompt_id"], "twin")
 
@@ -277,11 +247,6 @@ class Prove(InFolder):
             lines = lab.course_reasons(evidence | {"reasons": ["a: b"] * reasons})
             self.assertEqual(lines.count("a: b"), listed)
 
-    def test_the_page_says_why_an_experiment_was_refused(self):
-        self.cli(0, "prove")
-        page = EVIDENCE.with_name("report.html").read_text("utf-8")
-        self.assertRegex(page, "<td>reasons</td><td[^>]*>199 of 200 cases passed")
-
 
 class CourseCalls(InFolder):
     def test_the_names_in_the_courses_text_work_as_shown(self):
@@ -305,12 +270,10 @@ class CourseCalls(InFolder):
                 rows = lab.grade(lab.SPEC_V2)["rows"]
             self.assertEqual([row["failures"] for row in rows], [[failure]] * 4)
 
-    def test_the_keywords_that_conversation_has_had_still_work(self):
-        prompt = lab.prepare(lab.SPEC_V2)
-        given = (prompt, lab.simulated_model, lab.GOOD_PARTS, lab.GOOD_VARIABLES)
-        turn = lab.Conversation(*given, repeat=2, parts_are_checked=True).ask()
-        self.assertEqual(turn.request.repeat, 2)
-        self.assertRaisesRegex(lab.LabError, "actr", lab.Conversation, *given, actr={})
+    def test_a_conversation_refuses_the_keywords_that_are_gone(self):
+        given = (lab.prepare(lab.SPEC_V2), lab.simulated_model, lab.GOOD_PARTS, lab.GOOD_VARIABLES)
+        for name in ("repeat", "parts_are_checked"):
+            self.assertRaisesRegex(TypeError, name, lab.Conversation, *given, **{name: 1})
 
     def test_the_panel_counts_what_is_doubtful(self):
         panel = lab.context_panel(lab.BAD_PARTS)

@@ -41,7 +41,7 @@ class Gradebook(InFolder):
             [[row[key] for key in keys] for row in (ana, eva, ivo, rui)],
             [
                 ["Ana Sá", "reproduced", "6", "done", "done", "missing", "Só a forma."],
-                ["Eva", "mismatch", "", "", "", "missing", ""],
+                ["Eva", "mismatch", "0", "not_started", "not_started", "missing", ""],
                 ["", "reproduced", "", "", "", "", ""],
                 ["'-Rui", "reproduced", "1", "not_started", "not_yet", "missing", ""],
             ],
@@ -53,7 +53,7 @@ class Gradebook(InFolder):
         self.assertIn("cannot be opened", zipped["note"])
         self.assertIn(f"ex4: {ana['file']}, {rui['file']}", out)
         self.assertEqual((out.count("script missing"), out.count("ex1")), (3, 1))
-        self.assertRegex(out, r"ex5 +1 +1 +0")
+        self.assertRegex(out, r"ex5 +1 +1 +1")
         totals = "6 submissions: 2 reproduced, 2 unreadable, 1 mismatch, 1 no hand-in"
         self.assertEqual(out.splitlines()[-1].strip(), totals)
 
@@ -64,7 +64,7 @@ class Gradebook(InFolder):
             "a": edited_script((block, helpers), ("# A guard is a function", "# Reworded")),
             "b": edited_script(("BUDGET = 100", "BUDGET = 9"), ("if change >= 0:", "if False:")),
             "c": b"\xef\xbb\xbf" + edited_script().replace(b"\n", b"\r\n"),
-            "d": b"def (",
+            "d": edited_script((block, "def (")),
             "e": edited_script(('EXERCISE_6 = {"spec": None}', 'EXERCISE_6 = {"spec": SPEC_V1}')),
         }
         for name, text in scripts.items():
@@ -111,7 +111,7 @@ class Gradebook(InFolder):
         self.assertEqual((ivo["same_work_as"], again["same_work_as"], ana["feedback"]), ("",) * 3)
         self.assertIn(again["file"], ivo["note"])
         self.assertIn(ivo["file"], again["note"])
-        self.assertIn("loosened", weakened["feedback"])
+        self.assertIn("missing or different", weakened["feedback"])
         self.assertIn("Do not edit the evidence", mismatch["feedback"])
 
     def test_what_counts_as_a_submission(self):
@@ -123,7 +123,7 @@ class Gradebook(InFolder):
             *(f"labs/{OUTPUT}", "evidence/a.txt"),
         ]:
             save(b"{}", f"class/{name}")
-        start = b'{"lab_version": "2", "tokenizer": 1}'
+        start = b'{"lab_version": "2", "tokenizer": "toy-regex-v1"}'
         for name in (OUTPUT, "context-lab-output/again/evidence.json"):
             save(start, f"class/labs/{name}")
         self.cli(0, "run", "starter", "--out", "class/labs/context-lab-output/starter")

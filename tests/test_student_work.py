@@ -119,7 +119,6 @@ class Exercises(InFolder):
         self.misses(
             2, "tenant_mismatch", case=FOREIGN | {"expect": {"abstain": True}}, example=example("x")
         )
-        self.misses(2, "lab's own", example=lab.LABS_EXAMPLE)
 
     def test_2_it_must_break_nothing_and_cost_at_most_a_tenth(self):
         self.misses(2, "your example in nominal", example=example("bloqueada"))
@@ -193,7 +192,6 @@ class Exercises(InFolder):
         self.assertIn("4 fewer", self.meets(6, spec=lab.SPEC_V2 | {"template": shorter})["hint"])
         self.misses(6, "must still lose 1 ", spec=lab.SPEC_V2)
         self.misses(6, '"missing-state" fails with rubric:abstention', spec=lab.SPEC_V1)
-        self.misses(6, "lab's own", spec=lab.SPEC_V2 | lab.LABS_V4 | {"id": "mine"})
         self.misses(
             6,
             'without "messages"',

@@ -14,6 +14,7 @@ from tests.support import (
     ROOT,
     SORTER_SPEC,
     InFolder,
+    amend,
     fragile,
     leaking,
     make_suite,
@@ -57,7 +58,7 @@ class Summaries(InFolder):
         cases = [case | {"tags": [case["id"][0]]} for case in [*lab.FIXTURES, scripted]]
         needs = [{"id": "r", "tags": ["n", "m"], "min_pass_rate": 0.5}]
         change = {"cases": cases, "tools+": [old], "requirements": needs}
-        save(lab.amend(lab.diagnosis_suite(), change))
+        save(amend(lab.diagnosis_suite(), change))
         self.holds("run", 2, "run", "suite.json", "--ablate", "--keep-text")
 
     def test_release_and_rollback(self):

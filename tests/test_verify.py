@@ -9,6 +9,7 @@ from tests.support import (
     InFolder,
     command_for,
     forged,
+    hand_in,
     honest_hand_in,
     lines_for,
     make_suite,
@@ -22,9 +23,8 @@ from tests.support import (
 @functools.cache
 def refused_hand_in():
     """The honest evidence of a lab whose V2 has lost a rule."""
-    inputs = lab.course_lab()
-    set_at(inputs, "suite/specs/1/instructions/2")
-    return lab.prove(inputs, lab.student_work())
+    rules = [each for each in lab.SPEC_V2["instructions"] if each["key"] != "abstain_without_state"]
+    return hand_in("", SPEC_V2=lab.SPEC_V2 | {"instructions": rules})
 
 
 class HandIns(InFolder):
@@ -70,8 +70,10 @@ class HandIns(InFolder):
         self.assertIn("mismatch: approved", false)
 
     def test_what_a_newer_version_made_and_this_one_cannot_redo_asks_for_an_update(self):
-        versions = ["2.10.0", "3", lab.LAB_VERSION, "2.0.0", "soon", 7]
-        lines = lines_for(self, 2, [forged("bonus", 1) | {"lab_version": v} for v in versions])
+        versions = ["3.10.0", "4", lab.LAB_VERSION, "2.0.0", "soon", 7]
+        lines = lines_for(
+            self, 2, [forged("evals/v1/passed", 4) | {"lab_version": v} for v in versions]
+        )
         for line in lines[:2]:
             self.assertRegex(line, "^unreadable: .*update the script")
         self.assertEqual({line.split(":")[0] for line in lines[2:]}, {"mismatch"})
