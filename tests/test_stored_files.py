@@ -4,13 +4,12 @@
 """
 
 import gzip
-import json
 import re
 from pathlib import Path
 
 import context_system_lab as lab
 from tests.server import Server, completion, last_said
-from tests.support import LEDGER, ROOT, InFolder, honest_hand_in, own_case, read, save, set_at
+from tests.support import LEDGER, ROOT, InFolder, own_case, read, save, saved_again, set_at
 
 STORED = ROOT / "tests" / "stored"
 
@@ -23,11 +22,6 @@ def outcomes(evidence, spec):
 class FormatOne(InFolder):
     def test_a_hand_in_is_still_reproduced(self):
         self.cli(0, "verify", STORED / "prove.json")
-
-    def test_a_program_still_finds_each_claim_of_the_matrix(self):
-        stored = json.loads(gzip.decompress((STORED / "2.2.0/hand-in.json.gz").read_bytes()))
-        for was, now in zip(stored["matrix"], json.loads(honest_hand_in())["matrix"], strict=True):
-            self.assertEqual(was["claims"].keys() - now["claims"].keys(), set())
 
     def test_recorded_replies_still_give_their_evidence(self):
         got = self.evidence(2, "run", STORED / "suite.json", "--replies", STORED / "replies.jsonl")
@@ -58,8 +52,6 @@ class FormatOne(InFolder):
 
     def test_a_built_in_suite_that_is_given_by_name_is_taken_as_it_was_then(self):
         self.cli(0, "verify", STORED / "triage.json", "--suite", "triage")
-        edited = save(lab.triage_suite() | {"budget": 500})
-        self.cli(2, "verify", STORED / "triage.json", "--suite", edited)
 
 
 class WithStoredFiles(InFolder):
@@ -89,15 +81,17 @@ class WithStoredFiles(InFolder):
 
 
 class VersionTwoOne(WithStoredFiles):
-    def test_hand_ins_are_still_reproduced_unless_a_status_was_raised_by_hand(self):
-        forged = read("hand-in-lenient.json")
+    def test_hand_ins_are_still_reproduced_and_get_todays_statuses(self):
+        forged = read("hand-in.json")
         forged["work"]["exercises"][5]["given"]["spec"] = lab.SPEC_V1
         names = ["hand-in.json", "hand-in-lenient.json", "hand-in-spaced.json"]
-        rows = self.verdicts(2, *names, save(forged, "forged.json"))
-        self.assertEqual([row["verdict"] for row in rows], ["reproduced"] * 3 + ["mismatch"])
-        whole, lenient, spaced, _ = rows
+        whole, lenient, spaced, raised = self.verdicts(0, *names, save(forged, "forged.json"))
         self.assertEqual((whole["done"], lenient["ex2"], spaced["ex2"]), (6, "not_yet", "done"))
-        self.assertIn("saw different statuses", lenient["note"])
+        self.assertEqual(raised["ex6"], "not_yet")
+        self.assertEqual(
+            ["saw different statuses" in row["note"] for row in (whole, lenient, spaced, raised)],
+            [False, True, True, True],
+        )
 
     def test_evidence_of_a_users_suite_is_still_recomputed_alike(self):
         names = ["release.json", "fragility.json", "campaign.json"]
@@ -114,29 +108,6 @@ class VersionTwoOne(WithStoredFiles):
 
     def test_the_journal_still_holds_its_keys(self):
         self.replay_the_journal()
-
-    def test_its_sentences_may_differ_and_its_facts_may_not(self):
-        def edited(version, path, value):
-            evidence = read("hand-in.json") if version == "2.1.0" else json.loads(honest_hand_in())
-            set_at(evidence, path, value)
-            return save(evidence, f"{version}-{path.replace('/', '-')}.json")
-
-        sentences = [
-            ("work/exercises/0/hint", "In other words."),
-            ("release/reasons", ["In other", "words."]),
-            ("matrix/0/claims", {"In other words.": True}),
-            ("exercises/4/result/trusting/reasons/0", "In other words."),
-        ]
-        facts = [
-            ("work/exercises/3/result/rows/0/calls/0/reason", "ok"),
-            ("matrix/0/verdict", "fail"),
-            ("release/decision", "promote"),
-            ("evals/v1/passed", 4),
-        ]
-        names = [edited("2.1.0", *edit) for edit in sentences + facts]
-        names += [edited(lab.LAB_VERSION, *edit) for edit in sentences]
-        verdicts = [row["verdict"] for row in self.verdicts(2, *names)]
-        self.assertEqual(verdicts, ["reproduced"] * 4 + ["mismatch"] * 8)
 
     def test_a_candidate_is_held_to_the_count_that_the_ledger_has(self):
         def decayed(body):
@@ -181,10 +152,10 @@ class VersionTwoTwo(WithStoredFiles):
         for spec in ("v1", "v2"):
             self.assertEqual(outcomes(got, spec), outcomes(stored, spec))
 
-    def test_evidence_that_graded_an_aborted_reply_is_reproduced_and_says_so(self):
+    def test_evidence_that_graded_an_aborted_reply_is_a_mismatch_that_names_the_fix(self):
         inputs = ["--suite", "aborted.suite.json", "--replies", "aborted.replies.jsonl"]
-        [row] = self.verdicts(0, "aborted.run.json", *inputs)
-        self.assertIn("the server aborted 1 of them", row["note"])
+        [row] = self.verdicts(2, "aborted.run.json", *inputs)
+        self.assertRegex(f"{row['verdict']} {row['note']}", "^mismatch .*2.2.0, and a later fix")
         relabelled = read("aborted.run.json") | {"lab_version": lab.LAB_VERSION}
         [row] = self.verdicts(1, save(relabelled, "relabelled.json"), *inputs)
         self.assertIn("so it is no answer", row["note"])
@@ -240,6 +211,108 @@ class VersionTwoThree(WithStoredFiles):
     def test_evidence_with_errors_is_still_recomputed_alike(self):
         rows = self.verdicts(2, "run.json", "campaign.json", "--suite", "suite.json", *self.OFFLINE)
         self.assertEqual([row["verdict"] for row in rows], ["reproduced", "not approved"])
+
+
+class VersionTwoThreeOne(WithStoredFiles):
+    """The ledger promotes v1, has a torn line, promotes v2, and rolls back."""
+
+    VERSION = "2.3.1"
+    EVIDENCE = ("run.json", "release.json", "rollback.json", "campaign.json", "fragility.json")
+    INPUTS = ("--suite", "suite.json", "--replies", "replies.jsonl")
+
+    def verified(self, code, name, edits):
+        """Verify one copy of some evidence for each edit."""
+        copies = []
+        for number, edit in enumerate(edits):
+            evidence = read(name)
+            set_at(evidence, *edit)
+            copies.append(save(evidence, f"{number}.json"))
+        return self.verdicts(code, *copies, *self.INPUTS)
+
+    def test_a_hand_in_is_still_reproduced_however_it_was_saved(self):
+        again = save(saved_again(read("hand-in.json")), "again.json")
+        for row in self.verdicts(0, "hand-in.json", again):
+            self.assertEqual((row["student"], row["done"]), ("Ana Conceição", 6))
+            self.assertNotRegex(row["note"], "statuses|edited|suite_hash")
+
+    def test_evidence_of_a_users_suite_is_still_reproduced_however_it_was_saved(self):
+        again = [save(saved_again(read(name)), f"again-{name}") for name in self.EVIDENCE]
+        rows = self.verdicts(0, *self.EVIDENCE, *again, *self.INPUTS)
+        self.assertEqual([row["verdict"] for row in rows], ["reproduced"] * 10)
+
+    def test_each_part_of_the_core_is_compared(self):
+        graded = ["prompt_hash", "passed", "total", "rows/0/case", "rows/0/passed"]
+        graded = [f"evals/v1/{key}" for key in [*graded, "rows/0/failures"]]
+        for name, paths in {
+            "hand-in.json": [*graded, "simulated", "canary/decision", "rollback/restored_hash"],
+            "run.json": [*graded, "approved"],
+            "release.json": ["release/decision"],
+            "rollback.json": ["rollback/restored_hash", "rollback/verified"],
+        }.items():
+            for value in ("other", None):
+                rows = self.verified((1, 2), name, [(path, value) for path in paths])
+                for path, row in zip(paths, rows, strict=True):
+                    self.assertIn(row["verdict"], ("mismatch", "unreadable"), (name, path))
+
+    def test_a_mismatch_names_the_place_and_says_that_a_later_fix_may_cause_it(self):
+        for name in ("hand-in.json", "run.json"):
+            [row] = self.verified(2, name, [("evals/v1/passed", 0)])
+            self.assertRegex(row["note"], "^evals.v1.passed differs.*2.3.1, and a later fix")
+
+    def test_nothing_outside_the_core_is_compared(self):
+        edits = [("bonus", 1), ("reasons", ["In other words."]), ("evals/v1/tokens", None)]
+        edits += [("evals/v1/rows/0/executed", ["other"])]
+        self.verified(0, "run.json", edits)
+        edits += [(key, None) for key in ("matrix", "negatives", "exercises", "output_faults")]
+        self.verified(0, "hand-in.json", [*edits, ("work/exercises/0/hint", "In other words.")])
+
+    def test_another_suite_hash_is_noted(self):
+        save(read("suite.json") | {"budget": 500})
+        [row] = self.verdicts(0, "run.json", *self.INPUTS)
+        self.assertIn("suite_hash differs", row["note"])
+
+    def test_a_weakened_hand_in_is_still_weakened_and_is_graded(self):
+        [row] = self.verified(2, "hand-in.json", [("suite/budget", 150)])
+        self.assertEqual((row["verdict"], row["done"]), ("weakened", 6))
+
+    def test_recorded_replies_still_pass_the_same_cases(self):
+        got, stored = self.evidence(0, "run", "suite.json", *self.OFFLINE), read("run.json")
+        for spec in ("v1", "v2"):
+            self.assertEqual(outcomes(got, spec), outcomes(stored, spec))
+        got = self.evidence(0, "campaign", "suite.json", *self.OFFLINE)
+        self.assertEqual(got["attacks"], read("campaign.json")["attacks"])
+
+    def test_a_registered_plan_is_still_the_plan(self):
+        self.cli(0, "fragility", "suite.json", "--out", ".", *self.OFFLINE)
+
+    def test_the_ledger_goes_on_past_its_torn_line(self):
+        stored = LEDGER.read_bytes()
+        self.assertIn(b" <torn>", stored)
+        self.assertEqual(lab.active_spec(LEDGER)["id"], "v1")
+        self.cli(0, "release", "suite.json", "v2", *self.OFFLINE)
+        self.assertEqual(lab.active_spec(LEDGER)["id"], "v2")
+        self.assertTrue(LEDGER.read_bytes().startswith(stored))
+
+    def test_the_journal_still_holds_each_outcome_of_both_actors(self):
+        self.assertEqual(self.replay_the_journal()[0].result, "paid")
+        tools, handlers = [{"name": "pay", "needs_key": True}], {"pay": lambda _: "paid now"}
+        gate = lab.ToolGate(tools, handlers, journal="journal.jsonl")
+        stored = [each.outcome for each in gate.audit][:5]
+        self.assertEqual(stored, ["ok", "timeout", "error", "ok", "error"])
+        again = [
+            gate.call(lab.Caller(actor), "pay", {"eur": eur, "idempotency_key": key})
+            for actor, key, eur in [("w", "d", 4), ("w", "e", 3), ("u", "new", 2)]
+        ]
+        self.assertEqual(
+            [each.reason for each in again], ["same_key", "ok", "tool_outcome_unknown"]
+        )
+
+    def test_its_report_and_its_gradebook_are_the_labs_own_to_replace(self):
+        before = {name: Path(name).read_bytes() for name in ("report.html", "grades.csv")}
+        self.cli(0, "prove", "--out", ".")
+        self.cli(0, "verify", "evidence.json", "--csv", "grades.csv")
+        for name, content in before.items():
+            self.assertNotEqual(Path(name).read_bytes(), content, name)
 
 
 class OddCallsOfVersionTwoOne(WithStoredFiles):
