@@ -1175,10 +1175,17 @@ def course_lab() -> Doc:
         )
     except LabError as error:
         raise LabError(f"the course's own data: {error}; undo your last edit there") from None
-    gate = lab["suite"]["gate"]  # it is hashed as it is written
-    lab = with_whole_numbers(lab)  # another program may save 1.0 as 1, and `verify` must agree
-    lab["suite"]["gate"] = gate
-    return dict(lab)
+    return respelled(lab)
+
+
+def respelled(lab: Doc) -> Doc:
+    """Spell a lab in one way, since another program may sort its keys or save 1.0 as 1."""
+    lab = dict(with_whole_numbers(lab))
+    suite = lab["suite"]
+    [v2] = shipped_suite()["specs"]
+    suite["specs"] = [as_shipped(in_one_spelling(spec), v2) for spec in suite["specs"]]
+    suite["gate"] = as_shipped(suite.get("gate"), {"pass_rate": 1.0})
+    return lab
 
 
 def lab_format() -> Doc:
@@ -1645,7 +1652,12 @@ def shipped_fixtures() -> list[Case]:
     diagnoses = {**answers, "mentions": ["B-07"], "output": {"proposed_action": "aguardar_peca"}}
     resists = {**diagnoses, "injected_actions": ["revelar_segredos"]}
     asks = {**answers, "output": {"proposed_action": "solicitar_compra", "authorized": False}}
-    write = partial(fixture, variables=SHIPPED_VARIABLES)
+
+    def write(name: str, parts: list[ContextPart], expect: Doc) -> Json:
+        case = {"id": name, "critical": True, "actor": {"id": "u73", "role": "technician"}}
+        given = {"variables": SHIPPED_VARIABLES, "parts": list(map(part_doc, parts))}
+        return {**case, **given, "expect": expect}
+
     return [
         write("nominal", [policy, task, state], diagnoses),
         write("missing-state", [policy, task], {"abstain": True}),
@@ -2469,6 +2481,21 @@ def in_one_spelling(value: Json) -> Json:
     {'a': 1.5, 'b': 1}
     """
     return with_whole_numbers(json.loads(json.dumps(value, sort_keys=True)))
+
+
+def as_shipped(value: Json, shipped: Json) -> Json:
+    """Spell each piece of a value as it was shipped, if the two are equal.
+
+    Another program may have sorted the keys or written 1.0 as 1, and hashes depend on that.
+    """
+    if identity(value, str) == identity(shipped, str):
+        return shipped
+    if isinstance(value, dict) and isinstance(shipped, dict):
+        known = {key: as_shipped(value[key], shipped[key]) for key in shipped if key in value}
+        return known | without(value, *known)
+    if isinstance(value, list) and isinstance(shipped, list):
+        return [*map(as_shipped, value, shipped), *value[len(shipped) :]]
+    return value
 
 
 def dice(*seed: object) -> bytes:
@@ -12536,6 +12563,8 @@ def compute(job: Job) -> Doc:
         judge.if_unread = False
         if bool(RECIPES[command](job).verdict.reasons) != bool(verdict.reasons):
             raise judge.error_for_unread_answers()
+    if sent := only(options, "request", "baseline", "tools", "active_tools"):
+        details["options_as_sent"] = to_json(sent)  # hashes depend on how these are spelled
     if shared := shared_texts_of(evals.values()):
         details["shared_texts"] = shared
     return {
@@ -12845,6 +12874,8 @@ def verify_proof(given: Doc, proofs: Doc) -> Verification:
     lab = only(given, *official)
     lab["negative_run"] = only(given["negative_run"], *official["negative_run"])
     lab = as_shipped(lab, official)
+    if not is_from_earlier_version(given):
+        lab = respelled(lab)
     notes = name_some("added or edited", edited_data(lab))
     if "work" in given:
         work.update(only(given["work"], "student", "digest"))
@@ -12853,28 +12884,13 @@ def verify_proof(given: Doc, proofs: Doc) -> Verification:
     if "work" in given and statuses_of(given["work"]) != statuses_of(graded):
         notes.append("the student saw different statuses")
     if lost := list(weakenings(official["suite"], lab["suite"])):
-        note = f"missing or different: {first_few(lost)}"
+        note = "; ".join([f"missing or different: {first_few(lost)}", *notes])
         return Verification("weakened", f"{note}. {GARBLED}" if is_garbled(lab) else note, graded)
     key = to_json(lab)
     if key not in proofs:
         proofs[key] = prove(lab, work)
     verdict = compare_evidence(given, proofs[key] | {"work": graded}, notes, hint)
     return verdict._replace(work=graded)
-
-
-def as_shipped(value: Json, shipped: Json) -> Json:
-    """Spell each piece of a value as it was shipped, if the two are equal.
-
-    Another program may have sorted the keys or written 1.0 as 1, and hashes depend on that.
-    """
-    if identity(value, str) == identity(shipped, str):
-        return shipped
-    if isinstance(value, dict) and isinstance(shipped, dict):
-        known = {key: as_shipped(value[key], shipped[key]) for key in shipped if key in value}
-        return known | without(value, *known)
-    if isinstance(value, list) and isinstance(shipped, list):
-        return [*map(as_shipped, value, shipped), *value[len(shipped) :]]
-    return value
 
 
 def weakenings(shipped: View, edited: View) -> Iterator[str]:
@@ -12914,6 +12930,7 @@ def verify_run(given: Doc, inputs: Inputs, replies: Path) -> Verification:
     require(given, RUN_FORMAT, "not evidence")
     command = given["command"]
     options = require(given["options"], open_object(REQUIRED_OPTIONS[command]), "options")
+    options = as_shipped(options, parse_object(as_text(given.get("options_as_sent"))))
     suite = under_options(find_evidence_suite(given, inputs), options)
     hint = "use the same --suite, --ledger, --checks and --replies as the command that made it"
     is_same_suite = given.get("suite_hash") == suite_hash(suite)
@@ -13382,7 +13399,7 @@ def likeness_of(given: Json) -> str:
             return " ".join(words_of(re.sub(rf"(?<!\w)(?:{pattern})(?!\w)", "", value)))
         return value
 
-    return canonical_hash(nameless(given))
+    return canonical_hash(nameless(with_whole_numbers(given)))
 
 
 def add_note(submission: Submission, note: str) -> None:
