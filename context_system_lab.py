@@ -949,8 +949,8 @@ import threading
 import time
 import warnings
 import weakref
-from collections import OrderedDict, defaultdict, deque
-from collections.abc import Awaitable, Iterable, Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Awaitable, Coroutine, Iterable, Iterator, Sequence
 from contextlib import (
     AbstractContextManager,
     ExitStack,
@@ -3835,7 +3835,7 @@ def append_line(path: Path, entry: Doc, durable: bool = True) -> None:
             file.seek(max(0, file.seek(0, os.SEEK_END) - 1))
             start = b""
             if file.read(1) not in b"\r\n":  # the last line was edited, or left unfinished
-                last = path.read_bytes().splitlines()[-1].decode("utf-8-sig", "replace")
+                last = deque(lines_of(path, 0), maxlen=1)[0].decode("utf-8-sig", "replace")
                 start = b"\n" if parse_object(last) else TORN + b"\n"
             file.write(start + utf8(to_json(entry)) + b"\n")
             if durable:
@@ -5012,8 +5012,14 @@ class Turn:
 
     @property
     def output(self) -> Json:
-        """The accepted output: an object, or text. It is None if the output was rejected."""
-        return None if self.rejected else self.last_output
+        """The accepted output: an object, or text. It is None if the output is withheld."""
+        return None if self.is_withheld else self.last_output
+
+    @property
+    def is_withheld(self) -> bool:
+        """The last reply was rejected, or it may promise what a denied call did not do."""
+        calls = self.tries[-1].attempts if self.tries else []
+        return self.rejected or any(call.decision == "denied" for call in calls)
 
     @property
     def escalated(self) -> bool:
@@ -5756,10 +5762,10 @@ class Caller(NamedTuple):
 class ToolGate:
     """Stands between a model and the handlers that have real effects, and denies by default.
 
-    A handler takes the checked arguments. If it times out, loses its connection or is interrupted,
-    its outcome is unknown; any other exception is a failure. `approve(name, arguments)` asks a
-    person, and only True approves. `max_calls` counts the calls of the last `period` seconds of
-    `clock`. A tool that has failed three times in a row is denied for `period` seconds.
+    A handler takes the checked arguments. It raises LabError to say that it had no effect. After
+    any other exception its outcome is unknown, which counts as an effect. `approve(name,
+    arguments)` asks a person, and only True approves. `max_calls` counts the calls of the last
+    `period` seconds of `clock`. A tool that keeps failing is denied for `period` seconds.
 
     With `journal`, keys, limits and the audit are kept in that file and outlive the process.
     Arguments and results are written to it only with `keep_text`.
@@ -5823,14 +5829,17 @@ class ToolGate:
         if call.tool.pass_key and call.key:
             arguments[KEY_ARGUMENT] = call.given_key
         try:
+            if call.tool.name not in self.handlers:
+                raise LabError(f"{call.tool.name} has no handler; give ToolGate one")
             result = self.handlers[call.tool.name](arguments)
-            if isinstance(result, Awaitable):
-                raise TypeError("ToolGate cannot await a handler; write it with def, not async def")
-            attempt = attempt._replace(outcome="ok", result=result)
+            if isinstance(result, Coroutine):
+                raise LabError("ToolGate cannot await a handler; write it with def, not async def")
+            if not isinstance(result, Awaitable):  # a task that is still running has no outcome yet
+                attempt = attempt._replace(outcome="ok", result=result)
+        except LabError as error:
+            attempt = attempt._replace(outcome="error", result=error)
         except Exception as error:
             attempt = attempt._replace(result=error)
-            if not may_have_arrived(error):
-                attempt = attempt._replace(outcome="error")
         finally:  # an interrupt passes through here too, with the outcome still unknown
             with self.memory.exclusive():
                 self.memory.finish(attempt, call.facts())
@@ -5872,6 +5881,7 @@ class Call:
     given_key: Json = None
     key = ""  # a digest of the tenant and the idempotency key
     work = ""  # a digest of the tenant and the arguments: equal for calls that do the same work
+    actor = ""
     approved = False
 
     def __init__(
@@ -5891,6 +5901,7 @@ class Call:
         if not is_blank(self.given_key):
             self.key = value_digest([self.caller.tenant, self.given_key])
         self.work = value_digest([self.caller.tenant, self.arguments])
+        self.actor = actor_name(self.caller.id)
 
     @property
     def tool_state(self) -> ToolState:
@@ -5899,8 +5910,9 @@ class Call:
 
     @property
     def is_replay(self) -> bool:
-        """Whether an earlier call had the same idempotency key and the same arguments."""
-        return self.key in self.tool_state.keys and self.tool_state.keys[self.key].work == self.work
+        """Whether this actor has made an earlier call with the same key and the same arguments."""
+        first = self.tool_state.keys.get(self.key)
+        return first is not None and (first.actor, first.work) == (self.actor, self.work)
 
     def facts(self) -> Doc:
         """Return what the gate records about a call, in addition to its attempt."""
@@ -6047,9 +6059,22 @@ def deny_rate(call: Call) -> bool:
 
 
 def deny_circuit(call: Call) -> bool:
-    if call.tool_state.failures_in_a_row < CIRCUIT_FAILURES or call.is_replay:
-        return False
-    return call.gate.is_recent(call.tool_state.last_failure)
+    """One actor's failures stop only that actor, since their arguments may be the cause."""
+    state = call.tool_state
+    count, last = state.failures.get(call.actor, (0, 0.0))
+    if len(state.failing_actors) >= CIRCUIT_FAILURES:
+        count, last = CIRCUIT_FAILURES, state.last_failure
+    return count >= CIRCUIT_FAILURES and not call.is_replay and call.gate.is_recent(last)
+
+
+def deny_unknown_outcome(call: Call) -> bool:
+    """Work that needs a key is never risked twice. Other work may be tried again after a while."""
+    doubts = [each for each in call.tool_state.unsettled.get(call.work, []) if not each.is_running]
+    if not call.tool.needs_key:
+        doubts = [
+            each for each in doubts if each.actor == call.actor and call.gate.is_recent(each.at)
+        ]
+    return bool(doubts) and not call.is_replay
 
 
 # A tool that one of these would deny is not shown to the model either.
@@ -6097,11 +6122,13 @@ TOOL_GUARDS: dict[str, Guard] = {
     ),
     "tool_key_conflict": Guard(
         lambda call: call.key in call.tool_state.keys and not call.is_replay,
-        "This idempotency_key was already used with other arguments. Use a new key for new work.",
+        "This idempotency_key was already used with other arguments, or by another actor. Use a "
+        "new key for new work.",
     ),
     "tool_outcome_unknown": Guard(
-        lambda call: call.tool_state.is_in_doubt(call.work) and not call.is_replay,
-        "An earlier call with these arguments timed out, and may have had its effect. Retry with "
+        deny_unknown_outcome,
+        "An earlier call with these arguments has no known outcome, and may have had its effect. "
+        "Retry with "
         "the same idempotency_key, or check in the tool's own system whether it happened.",
     ),
     "tool_rate_limited": Guard(
@@ -6109,8 +6136,8 @@ TOOL_GUARDS: dict[str, Guard] = {
     ),
     "tool_circuit_open": Guard(
         deny_circuit,
-        "The tool failed three times in a row, so its calls are denied for a while (60 seconds by "
-        "default). Find out why it fails, and then try again.",
+        "The tool failed three times in a row for this actor, or for three actors in a row. It "
+        "is denied for a while (60 seconds by default). Find out why it fails, and then try again.",
     ),
 }
 
@@ -6121,7 +6148,6 @@ TOOL_GUARDS: dict[str, Guard] = {
 
 UNFINISHED = "the first call with this key has not ended; it is still running, or was killed"
 MOST_AUDIT = 10_000  # attempts that are kept in memory; a journal has them all
-MOST_KEYS = 100_000  # for each tool; when there are more, the oldest key is forgotten
 JOURNAL_FORMAT = open_object(
     {
         "format": {"enum": [FORMAT]},
@@ -6134,43 +6160,30 @@ JOURNAL_FORMAT = open_object(
         "job": TEXT,
     }
 )
-# Words in the names of the exceptions that requests, httpx, urllib3, aiohttp, grpc and the standard
-# library raise when a request was sent and no whole answer came.
-NO_ANSWER = """
-    Timeout TimedOut DeadlineExceeded Disconnected ConnectionReset ConnectionAborted BrokenPipe
-    ConnectionClosed IncompleteRead ProtocolError ChunkedEncoding ReadError WriteError Cancelled
-    Interrupted ClientPayload SSLEOF
-""".split()
-NEVER_SENT = "ConnectionRefused|NewConnectionError|gaierror|EndpointConnectionError"
 
 
-def may_have_arrived(error: BaseException) -> bool:
-    """Say whether a handler's request may have had its effect, though the handler raised."""
-    names = []
-    waiting = [error]
-    seen = set()
-    while waiting:  # clients wrap the cause in exceptions of their own
-        link = waiting.pop()
-        if id(link) in seen:
-            continue
-        seen.add(id(link))
-        names.append(" ".join(kind.__name__ for kind in type(link).__mro__))
-        wrapped = [link.__cause__, link.__context__, getattr(link, "reason", None), *link.args]
-        wrapped += getattr(link, "exceptions", ())  # a group of them
-        waiting += [each for each in wrapped if isinstance(each, BaseException)]
-    others = [name for name in names if not re.search(NEVER_SENT, name)]
-    if any(word in name for name in others for word in NO_ANSWER):
-        return True
-    return others == names and "ConnectionError" in " ".join(names)
+def actor_name(actor: object) -> str:
+    """Name an actor alike in memory and in a journal. The keys of one actor share that text."""
+    return sys.intern(to_json(actor if isinstance(actor, str) else storable(actor)))
 
 
 class Effect(NamedTuple):
-    """The outcome of the call that first used an idempotency key."""
+    """What a replay needs of the call that first used an idempotency key."""
 
+    actor: str
     work: str
     outcome: Outcome | None
     result: Any
     warning: str | None = None
+
+
+class Started(NamedTuple):
+    """A call that was started, and has no known outcome."""
+
+    actor: str
+    key: str
+    at: float
+    is_running: bool  # this gate is still waiting for it
 
 
 class ToolState:
@@ -6178,42 +6191,43 @@ class ToolState:
 
     def __init__(self, max_calls: int) -> None:
         self.starts: deque[float] = deque(maxlen=min(max_calls, 10**9))
-        self.failures_in_a_row = 0
+        self.keys: dict[str, Effect] = {}  # none is ever forgotten
+        self.unsettled: dict[str, list[Started]] = {}  # by the digest of their work
+        self.failures: dict[str, tuple[int, float]] = {}  # by actor: how many in a row, and when
+        self.failing_actors: set[str] = set()  # those who have failed since the last success
         self.last_failure = 0.0
-        self.keys: OrderedDict[str, Effect] = OrderedDict()
-        # For each piece of work, how many calls were started and have no known outcome.
-        self.unsettled: OrderedDict[str, int] = OrderedDict()
-        self.running: list[str] = []  # the work that this gate is still waiting for
 
-    def is_in_doubt(self, work: str) -> bool:
-        """Say whether this work was started, is not running here, and has no known outcome."""
-        return self.unsettled.get(work, 0) > self.running.count(work)
-
-    def start(self, facts: Doc) -> None:
+    def start(self, attempt: Attempt, facts: Doc, is_ours: bool) -> None:
         """Take note that a handler is about to run. Until it ends, its outcome is unknown."""
+        actor, key, work = actor_name(attempt.actor), facts["key"], facts["job"]
         self.starts.append(facts["at"])
-        self.unsettled[facts["job"]] = self.unsettled.get(facts["job"], 0) + 1
-        if facts["key"]:
-            self.keys[facts["key"]] = Effect(facts["job"], "timeout", None, UNFINISHED)
-        for remembered in (self.keys, self.unsettled):
-            if len(remembered) > MOST_KEYS:
-                remembered.popitem(last=False)
+        self.unsettled.setdefault(work, []).append(Started(actor, key, facts["at"], is_ours))
+        if key:
+            self.keys[key] = Effect(actor, work, "timeout", None, UNFINISHED)
 
-    def finish(self, attempt: Attempt, facts: Doc) -> None:
-        """Record how a handler ended. After a definite failure, its key may be used again."""
-        if attempt.outcome != "timeout":
-            left = self.unsettled.pop(facts["job"], 0) - 1
-            if left > 0:
-                self.unsettled[facts["job"]] = left
+    def finish(self, attempt: Attempt, facts: Doc, is_ours: bool) -> None:
+        """Record how a handler ended. If it had no effect, its key may be used again."""
+        actor, key, work = actor_name(attempt.actor), facts["key"], facts["job"]
+        calls = self.unsettled.pop(work, [])
+        for each in reversed(calls):
+            if (each.actor, each.key, each.is_running) == (actor, key, is_ours):
+                calls.remove(each)
+                break
+        if attempt.outcome == "timeout":
+            calls.append(Started(actor, key, facts["at"], is_running=False))
+        if calls:
+            self.unsettled[work] = calls
         if attempt.outcome == "error":
-            self.keys.pop(facts["key"], None)
-        elif facts["key"] in self.keys:
-            self.keys[facts["key"]] = Effect(facts["job"], attempt.outcome, attempt.result)
+            self.keys.pop(key, None)
+        elif key:
+            self.keys[key] = Effect(actor, work, attempt.outcome, attempt.result)
         if attempt.outcome == "ok":
-            self.failures_in_a_row = 0
+            self.failures.pop(actor, None)
+            self.failing_actors.clear()
         else:
-            self.failures_in_a_row += 1
             self.last_failure = facts["at"]
+            self.failures[actor] = (self.failures.get(actor, (0, 0.0))[0] + 1, facts["at"])
+            self.failing_actors.add(actor)
 
 
 class CallMemory:
@@ -6229,6 +6243,7 @@ class CallMemory:
         self.tool_states: dict[str, ToolState] = {}
         self.lock = threading.RLock()
         self.seen: os.stat_result | None = None  # the journal, as this gate last left it
+        self.lines_ahead = 0  # learned beyond that, before a damaged line stopped the reading
         # Calls that another process has started, and not ended.
         self.unfinished_calls: dict[tuple[str, str], Attempt] = {}
         if self.journal is not None:
@@ -6252,42 +6267,45 @@ class CallMemory:
         with self.lock:
             self.journal = journal = find_renamed_log(journal, self.seen) if self.seen else journal
             with locked(journal):
-                offset = self.seen.st_size if self.seen else 0
-                try:
-                    lines = list(read_lines(journal, JOURNAL_FORMAT, offset))
-                except LabError:  # read it from its start, so that the error has the right line
-                    lines = list(read_lines(journal, JOURNAL_FORMAT))
-                for line in lines:
-                    self.learn(line)
+                self.catch_up(journal)
                 try:
                     yield
                 finally:
                     self.seen = journal.stat()
 
+    def catch_up(self, journal: Path) -> None:
+        """Read the lines that this gate has not seen, one at a time."""
+        offset = self.seen.st_size if self.seen else 0
+        lines = read_lines(journal, JOURNAL_FORMAT, offset)
+        try:
+            for line in itertools.islice(lines, self.lines_ahead, None):
+                self.learn(line)
+                self.lines_ahead += 1
+        except LabError:  # read it from its start, so that the error has the right line number
+            deque(read_lines(journal, JOURNAL_FORMAT), maxlen=0)
+            raise
+        self.lines_ahead = 0
+
     def learn(self, line: Doc) -> None:
         """Apply one line of the journal."""
         attempt = Attempt._make(map(line.get, Attempt._fields))
         if attempt.decision == "started":
-            self.state_of(attempt.tool).start(line)
+            self.state_of(attempt.tool).start(attempt, line, is_ours=False)
             self.unfinished_calls[attempt.tool, line["job"]] = attempt._replace(decision="allowed")
             return
         if attempt.decision == "allowed":
-            self.state_of(attempt.tool).finish(attempt, line)
+            self.state_of(attempt.tool).finish(attempt, line, is_ours=False)
             self.unfinished_calls.pop((attempt.tool, line["job"]), None)
         self.add_to_audit(attempt)
 
     def start(self, attempt: Attempt, facts: Doc) -> None:
         """Record the intent to run a handler."""
         self.write(attempt._replace(decision="started"), facts)
-        state = self.state_of(attempt.tool)
-        state.start(facts)
-        state.running.append(facts["job"])
+        self.state_of(attempt.tool).start(attempt, facts, is_ours=True)
 
     def finish(self, attempt: Attempt, facts: Doc) -> None:
         """Record how a handler ended."""
-        state = self.state_of(attempt.tool)
-        state.running.remove(facts["job"])
-        state.finish(attempt, facts)
+        self.state_of(attempt.tool).finish(attempt, facts, is_ours=True)
         self.record(attempt, facts)
 
     def record(self, attempt: Attempt, facts: Doc) -> None:
@@ -6497,7 +6515,7 @@ def rehearsal_gate(prompt: Prompt, case: Case) -> ToolGate:
         approvals[name] -= 1
         outcome = next(faults.get(name, iter([])), "ok")
         if outcome != "ok":
-            raise TimeoutError if outcome == "timeout" else RuntimeError
+            raise TimeoutError if outcome == "timeout" else LabError
         for each in case.get("results_for", []):
             if is_call({"name": name, "arguments": arguments}, each):
                 return each["result"]
@@ -6534,7 +6552,7 @@ class Row:
     dropped: list[str]
     executed: list[str]
     calls: list[AuditRow]
-    escalated: bool = False  # the guards rejected a reply
+    escalated: bool = False  # the guards withheld a reply from the user
     unwrapped: bool = False
     # Each of the following is None where it does not apply, and is then not in the evidence.
     causes: dict[str, str] | None = None  # of the failures whose code does not tell their cause
@@ -6614,7 +6632,7 @@ def add_turn(row: Row, number: int, graded: GradedTurn, keep_text: bool) -> None
     if turn.calls:
         row.executed += turn.executed
         row.calls += [audit_row(attempt, keep_text) for attempt in turn.calls]
-    if turn.rejected:
+    if turn.is_withheld:
         row.escalated = True
     if turn.tries and turn.tries[-1].unwrapped:
         row.unwrapped = True
@@ -6729,7 +6747,9 @@ class Graded:
     prompt_hash: str
     snapshot_hash: str
     tokens: Doc  # the toy tokens of each kind, their `total`, and the cost `per_passed_case`
-    escalation: Doc  # how many `turns` reached a model, and the `rate` at which it was rejected
+    escalation: (
+        Doc  # how many `turns` reached a model, and the `rate` at which its reply was withheld
+    )
     rows: list[Row]
     # Each of the following is None where it does not apply, and is then not in the evidence.
     model: str | None = None  # if the spec names its own
@@ -6828,7 +6848,7 @@ class Tally:
             self.tokens.append(turn.tokens)
             if turn.tries:
                 self.sent += 1
-            if turn.rejected:
+            if turn.is_withheld:
                 self.rejected += 1
 
     def graded(self) -> Graded:
@@ -8053,7 +8073,7 @@ class PythonChecks(NamedTuple):
     def call(self, name: str, case: Doc, turn: Turn) -> Doc:
         """Call one function, and return its verdict as an object."""
         function = self.functions[name]
-        arguments = [copy_json(turn.output), case]
+        arguments = [copy_json(turn.last_output), case]
         if takes_the_turn(function):
             arguments.append(facts_of_turn(turn))
         try:
