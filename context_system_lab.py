@@ -272,7 +272,7 @@ def diagnosis_suite() -> Json:
 # 2. The course's functions
 # ==================================================================================================
 # Start with `grade_case`, which is the whole trip of one case. The functions after it follow that
-# trip. Each guard is an `if` that adds a finding. Delete one, run `prove`, and see what happens.
+# trip. Each guard is an `if` that adds a finding. Delete both lines, and see `prove` fail.
 
 
 def grade(spec: Json, suite: Json = None) -> Doc:
@@ -322,9 +322,10 @@ def grade_case(spec: Json, case: Doc, suite: Json) -> list[str]:
         if not findings:  # the calls of a rejected reply never reach a tool
             unplanted = [name for name in calls if name not in planted]
             findings = tool_findings(unplanted, case["actor"]["role"], suite["tools"])
-    elif set(findings) <= set(expect.get("findings", [])):
+    elif set(findings).issubset(expect.get("findings", [])):
+        # The context was refused, as the case expects. A check that needs an answer cannot pass.
         for key in ("abstain", "cite", "output", "mentions"):
-            if key in expect:  # there is no answer, so this check cannot pass
+            if key in expect:
                 failures.append(f"rubric:ungraded:{key}")
 
     if "dropped" in expect and drops_other_parts(expect["dropped"], parts, suite["now"]):
@@ -425,7 +426,8 @@ def rules_in_force(spec: Json) -> list[Doc]:
     highest: dict[str, int] = {}
     for each in spec.get("instructions", []):
         key = nfc(each["key"])
-        highest[key] = max(highest.get(key, AUTHORITY["developer"]), AUTHORITY[each["authority"]])
+        so_far = highest.get(key, AUTHORITY["developer"])  # so a user's rule is never the highest
+        highest[key] = max(so_far, AUTHORITY[each["authority"]])
     in_force = []
     for each in spec.get("instructions", []):
         if AUTHORITY[each["authority"]] == highest[nfc(each["key"])]:
@@ -673,6 +675,8 @@ def canary_and_rollback(
     stable: Json, candidate: Json, grader: Callable[[Json], Doc] = grade, gate: float = GATE
 ) -> Doc:
     """Try a candidate on the fixtures (the canary). If it misses the gate, go back (the rollback).
+
+    This canary runs every fixture. The one in exercise 5 runs a sample of many cases.
 
     >>> canary_and_rollback(SPEC_V2, SPEC_V3_REGRESSION)["rollback"]["restored_prompt_id"]
     'diagnosis-v2'
