@@ -5509,7 +5509,13 @@ RUBRIC = {
 # on all of them. If it is refused, the previous spec is restored and graded again (the rollback).
 
 
-def release_spec(suite: Suite, runner: Runner, candidate: Spec, active: Baseline | None) -> Release:
+def release_spec(
+    suite: Suite,
+    runner: Runner,
+    candidate: Spec,
+    active: Baseline | None,
+    objections: Sequence[str] = (),
+) -> Release:
     """Put a candidate through the canary and the full run, against the active spec if any."""
 
     def grade_both(cases: list[Case]) -> tuple[Graded | None, Graded]:
@@ -5522,7 +5528,7 @@ def release_spec(suite: Suite, runner: Runner, candidate: Spec, active: Baseline
     old, new = grade_both(sample)
     # A canary can stop a release early. It can never promote one, because it sees too little.
     trials = [*critical_trials(suite, new), chance_trial(suite, new)]
-    verdict = conclude(trials, regressions(suite, old, new, active))
+    verdict = conclude(trials, [*objections, *regressions(suite, old, new, active)])
     canary = describe_canary(suite, new) | without(verdict.as_json(), "requirements")
     if not verdict.reasons:
         if len(sample) < len(suite["cases"]):
@@ -5544,7 +5550,6 @@ class Release(NamedTuple):
     change: Change
     diff: list[str]
     gone: int = 0  # how many cases that passed at the last promotion are not in the suite now
-    gone_critical: Sequence[str] = ()
 
     def as_json(self) -> Doc:
         gained = bool(self.change.fixed) or self.change.token_change < 0
@@ -5558,7 +5563,6 @@ class Release(NamedTuple):
             "improvement": gained and not lost,
             "diff": self.diff,
             "gone": self.gone,
-            "gone_critical": list(self.gone_critical),
         }
 
     def conclusion(self) -> Conclusion:
@@ -8689,6 +8693,8 @@ SETTING_FIELDS = {
     "policy": OBJECT,
     "variable_schemas": map_of(SCHEMA),
 }
+GUARD_KEYS = ("budget", "variable_schemas", "policy")  # a release includes these settings
+GUARDS_FORMAT = closed_object(only(SETTING_FIELDS, *GUARD_KEYS))
 REPEATS = {"type": "integer", "minimum": 1, "maximum": 100}
 SUITE_FIELDS = {
     "format": {"enum": [FORMAT]},
@@ -9769,6 +9775,7 @@ def scores_by_tag(suite: Suite, graded: Graded) -> list[Doc]:
 # cannot disagree with them.
 
 Decision = Literal["promote", "refuse", "rollback"]
+ROW_NUMBER = r"(table-\d+-)?row-\d+"  # such an id passes to another case when a row is added
 MERGE_ADVICE = (
     "A merge has joined two histories, and no release was compared with the other's. Keep one "
     "branch's file (git checkout BRANCH -- FILE), then release the other's spec again"
@@ -9786,23 +9793,28 @@ ENTRY_FORMAT = open_object(
         "passed": COUNT,
         "passes": TEXT,
         "tools": TOOLS_FORMAT,
+        "guards": GUARDS_FORMAT,
+        "kept": open_object({"model": TEXT, "tools": TOOLS_FORMAT}, "model", "tools"),
         "record": open_object(
             {
                 **dict.fromkeys(["cases", "failed"], TEXT),
                 **dict.fromkeys(["passed", "total"], COUNT),
-                "critical": map_of(TEXT),
-            }
+                **dict.fromkeys(["critical", "ids"], map_of(TEXT)),
+            },
+            "ids",
         ),
     },
     *("spec", "model", "request", "server", "passed", "passes", "tools", "record"),
+    *("guards", "kept"),
 )
 
 
 def active_release(ledger: FileName) -> Doc:
     """Return the active release of a ledger file: its `spec`, `model`, `request` and `tools`.
 
-    The spec has its model and its request filled in, so `prepare` sends what was tested. `model`
-    is None for a simulator, and `tools` is None if an earlier version promoted it.
+    The spec has its model, its request and its suite's `guards` filled in, so `prepare` sends and
+    enforces what was tested. `model` is None for a simulator, and `tools` is None if an earlier
+    version promoted it.
     """
     promotion = active_promotion(Path(ledger))
     spec = restore(promotion)
@@ -9811,6 +9823,8 @@ def active_release(ledger: FileName) -> Doc:
     filled: Doc = {**spec, "request": request}
     if model is not None:
         filled["model"] = model
+    if promotion.guards:
+        filled["guards"] = promotion.guards
     return {"spec": filled, "model": model, "request": request, "tools": promotion.tools}
 
 
@@ -9846,6 +9860,7 @@ class Ledger:
 
     def __init__(self, lines: Iterable[Doc] = ()) -> None:
         self.standing: list[Entry] = []  # oldest first, so the last is the active one
+        self.undone: list[Entry] = []  # those that were rolled back, and not released again
         self.head: str | None = None  # the id of the last entry that promoted or rolled back
         for line in lines:
             self.add(line)
@@ -9877,11 +9892,14 @@ class Ledger:
             if self.standing and is_same_release(self.standing[-1], entry):
                 self.standing.pop()
             self.standing.append(entry)
-        elif "after" in line:
-            del self.standing[-1:]
+            self.undone = [each for each in self.undone if not behaves_alike(each, entry)]
+        elif "after" in line and self.standing:
+            self.undone.append(self.standing.pop())
+            if self.standing and "kept" in line:
+                self.standing[-1] = self.standing[-1].keeping(line["kept"])
         elif any(each.prompt_hash == entry.prompt_hash for each in reversed(self.standing)):
             while self.standing[-1].prompt_hash != entry.prompt_hash:
-                self.standing.pop()
+                self.undone.append(self.standing.pop())
 
 
 @dataclass(frozen=True)
@@ -9897,8 +9915,14 @@ class Entry:
     cases_hash: str | None
     passes: str | None  # the digest of each case that passed, with spaces between
     tools: list[Doc] | None
+    guards: Doc | None  # the suite's GUARD_KEYS
     record: Doc | None  # see `record_of`
     line: Doc
+
+    def keeping(self, kept: Doc) -> Entry:
+        """Apply what a rollback kept. What a simulator passed says nothing about a real model."""
+        stale = ("record", "passes", "passed") if "model" in kept else ()
+        return read_entry(without(self.line, *stale) | only(kept, "model", "tools"))
 
     def who(self, today: Who) -> Who:
         """Say who answered for this decision. `today` supplies what was not recorded."""
@@ -9917,6 +9941,7 @@ def read_entry(line: Doc) -> Entry:
         cases_hash=line.get("cases_hash"),
         passes=line.get("passes"),
         tools=line.get("tools"),
+        guards=line.get("guards"),
         record=line.get("record"),
         line=line,
     )
@@ -9963,6 +9988,11 @@ def record_of(cases: list[Case], spec: Spec, graded: Graded) -> Doc:
         "failed": " ".join(unique(case_digest(case, spec) for case in failed)),
         "critical": {
             case_digest(case, spec): case["id"] for case in passed if case.get("critical")
+        },
+        "ids": {
+            case_digest(case, spec): case["id"]
+            for case in passed
+            if not re.fullmatch(ROW_NUMBER, case["id"])
         },
         **distinct_score(answered_rows(graded))._asdict(),
     }
@@ -10024,6 +10054,17 @@ def baseline_from_record(record: Doc, spec: Spec, cases: list[Case]) -> Doc:
             changed += edited
             if not edited:
                 gone += sorted(missing)
+    # A case whose input was edited is found by its id, and must still pass.
+    ids = record["critical"] | record.get("ids", {})
+    digests = {name: whole for now in today.values() for name, whole in now.items()}
+    findable = {name for name in digests if digests[name] not in failed_then}.difference(unchanged)
+    edited_inputs = {
+        whole: ids[whole]
+        for whole in gone
+        if ids.get(whole) in findable and not re.fullmatch(ROW_NUMBER, ids[whole])
+    }
+    unchanged += edited_inputs.values()
+    gone = [whole for whole in gone if whole not in edited_inputs]
     baseline = {"held": unchanged, "changed": changed, "gone": len(gone)}
     if critical := list(only(record["critical"], *gone).values()):
         baseline["gone_critical"] = critical
@@ -10066,13 +10107,35 @@ def baseline_from_count(promotion: Entry, cases: list[Case]) -> Doc:
 
 
 def is_same_release(old: Entry, new: Entry) -> bool:
-    """Say whether a promotion only repeats another: the same wording, model, settings and tools."""
-    recorded = only(old.line, "model", "request")
+    """Say whether a promotion only repeats another: the same spec, model, settings and tools."""
+    recorded = only(old.line, "model", "request", "guards")
     if "after" in new.line and only(new.line, *recorded) != recorded:
         return False
     if new.tools is not None and has_other_tools(old, new.tools):
         return False
     return old.prompt_hash == new.prompt_hash and version_hash(old.spec) == version_hash(new.spec)
+
+
+def behaves_alike(old: Entry, new: Entry) -> bool:
+    """Say whether two promotions have the same wording, model, request and tools, under any ids."""
+    wordings = {version_hash(without(each.spec, "id", "model", "request")) for each in (old, new)}
+    recorded = only(old.line, "model", "request")
+    is_same = len(wordings) == 1 and only(new.line, *recorded) == recorded
+    return is_same and not has_other_tools(old, new.tools or [])
+
+
+def what_a_rollback_keeps(restored: Entry, undone: Entry) -> Doc:
+    """A rollback unblocks no tool, and does not leave an application without a real model."""
+    kept: Doc = {}
+    tools = by_key(restored.tools or [], "name")
+    for tool in undone.tools or []:
+        if tool.get("status") == "blocked":
+            tools[tool["name"]] = {**tools.get(tool["name"], tool), "status": "blocked"}
+    if restored.tools is not None and [*tools.values()] != restored.tools:
+        kept["tools"] = [*tools.values()]
+    if restored.model == SIMULATED and undone.model != SIMULATED:
+        kept["model"] = restored.spec.get("model", undone.model)
+    return kept
 
 
 def has_other_tools(promotion: Entry, tools: list[Doc]) -> bool:
@@ -10388,34 +10451,49 @@ def run_release(job: Job) -> Conclusion:
     _, suite, runner, options = job
     versions = {**options, **options.get("versions", {})}
     candidate = find_spec(suite, versions["candidate"])
+    objections = list(objections_of_the_ledger(options))
     if not options["active"]:
-        return release_spec(suite, runner, candidate, None).conclusion()
+        return release_spec(suite, runner, candidate, None, objections).conclusion()
     active = as_promoted(find_spec(suite, versions["active"]), job)
     active = active._replace(must_pass=make_must_pass(active, candidate, suite, runner))
-    release = release_spec(suite, runner, candidate, active)
+    release = release_spec(suite, runner, candidate, active, objections)
     if release.active and not release.verdict.reasons:
         require_active_variables(suite, release.active)
     diff = diff_specs(
         release_for_diff(active.spec, active.suite, active.runner),
         release_for_diff(candidate, suite, runner),
     )
-    gone = only(active.recorded, "gone", "gone_critical")
-    return release._replace(diff=diff, **gone).conclusion()
+    return release._replace(diff=diff, gone=active.recorded.get("gone", 0)).conclusion()
+
+
+def objections_of_the_ledger(options: Doc) -> Iterator[str]:
+    """Object to what only a person can decide."""
+    if "rolled_back" in options:
+        yield (
+            "This release was rolled back before, with the same wording, model, request and tools. "
+            "Change the prompt. To release it as it is, add --again."
+        )
+    if gone := options.get("bar", {}).get("gone_critical"):
+        yield (
+            f"These critical cases passed at the last promotion, and are gone: {first_few(gone)}. "
+            "Put them back. If they should go, release with --new-baseline."
+        )
 
 
 def as_promoted(spec: Spec, job: Job) -> Baseline:
     """Give the active spec its own model, settings and tools, where they are not today's."""
     _, suite, runner, options = job
-    then_suite = suite.copy()
-    if "active_tools" in options:
-        then_suite["tools"] = require(options["active_tools"], TOOLS_FORMAT, "the active tools")
+    then = {
+        key: options[f"active_{key}"] for key in ("tools", "guards") if f"active_{key}" in options
+    }
+    then_suite = under_options(suite.copy(), then)
     model, name = runner.model, runner.name
     if "baseline" in options and runner.log:
-        then = Who(**only(options["baseline"], *Who._fields))
-        if then.model != runner.name:
+        who = Who(**only(options["baseline"], *Who._fields))
+        if who.model != runner.name:
             require_one_judge(suite)
-        then_suite["request"] = then.request
-        model, name = runner.log.model(then.model, then.server), then.model
+        then_suite["request"] = who.request
+        model, name = runner.log.model(who.model, who.server), who.model
 
     def answer(request: Request) -> Reply:
         try:
@@ -10466,9 +10544,9 @@ def make_must_pass(
 
 
 def release_for_diff(spec: Spec, suite: Suite, runner: Runner) -> Doc:
-    """Put a spec together with its model, its settings and its tools, for a diff."""
-    request = suite.get("request", DEFAULT_REQUEST)
-    return {"model": runner.name, "request": request, **spec, "tools": suite.get("tools", [])}
+    """Put a spec together with its model, its settings, its tools and its guards, for a diff."""
+    settings = {"model": runner.name, "request": suite.get("request", DEFAULT_REQUEST)}
+    return {**settings, **spec, "tools": suite.get("tools", []), **only(suite, *GUARD_KEYS)}
 
 
 def require_active_variables(suite: Suite, active: Graded) -> None:
@@ -10505,6 +10583,29 @@ def run_rollback(job: Job) -> Conclusion:
         "verified": not verdict.reasons,
     }
     return Conclusion(verdict, {graded.prompt_id: graded}, {"rollback": rollback})
+
+
+def ungraded_rollback(suite_id: str, restored: Entry, options: Doc) -> Doc:
+    """Write the evidence of a rollback that took effect, and could not be graded."""
+    shortfall = "The restored release could not be graded. The terminal shows the cause."
+    verdict = conclude([Trial(code="rollback", planned=1, passed=0, shortfall=shortfall)], [])
+    return {
+        "format": FORMAT,
+        "lab_version": LAB_VERSION,
+        "command": "rollback",
+        "approved": False,
+        "model": restored.model,
+        "simulated": restored.model == SIMULATED,
+        "suite_id": suite_id,
+        "options": {**options, "keep_text": False},
+        **verdict.as_json(),
+        "rollback": {
+            "restored_prompt_id": restored.prompt_id,
+            "restored_hash": restored.prompt_hash,
+            "verified": False,
+        },
+        "evals": {},
+    }
 
 
 def warnings_about(suite: Suite, specs: Iterable[Spec]) -> list[str]:
@@ -12402,6 +12503,7 @@ SIMULATORS: dict[str, Model] = {
     "invoice": invoice_model,
     "keywords": keywords_model,
 }
+SPELLED_OPTIONS = ("request", "baseline", "tools", "guards", "active_tools", "active_guards")
 RECIPES: dict[str, Callable[[Job], Conclusion]] = {
     "run": run_specs,
     "release": run_release,
@@ -12462,9 +12564,15 @@ def run_suite(
         return compute(Job("run", loaded, runner, options))
 
 
-def prepare(spec: Spec, **settings: Json) -> Prompt:
-    """Check a spec for use in an application. Settings: budget, policy, variable_schemas, now."""
-    spec = require(with_its_files(spec, None), SPEC_FORMAT, "spec")
+def prepare(spec: Json, **settings: Json) -> Prompt:
+    """Check a spec for use in an application. Settings: budget, policy, variable_schemas, now.
+
+    The spec of `active_release` brings the first three with it, under "guards".
+    """
+    spec = with_its_files(spec, None)
+    if isinstance(spec, dict):
+        settings = require(spec.pop("guards", {}), GUARDS_FORMAT, "spec.guards") | settings
+    spec = require(spec, SPEC_FORMAT, "spec")
     return build_prompt(spec, require(settings, closed_object(SETTING_FIELDS), "settings"))
 
 
@@ -12562,13 +12670,17 @@ def simulator_of(suite: Suite, options: Doc) -> Model:
     return SIMULATORS.get(suite.get("simulator", ""), no_model)
 
 
-def under_options(suite: Suite, options: Doc) -> Suite:
-    """Give a suite the settings of --request, or the tools that a rollback has brought back."""
+def under_options(suite: Json, options: Doc) -> Suite:
+    """Give a suite the settings of --request, or the tools and guards of an earlier release."""
     if "request" in options:
         suite = {**suite, "request": require(options["request"], REQUEST_FORMAT, "--request")}
     if "tools" in options:
-        suite = {**suite, "tools": require(options["tools"], TOOLS_FORMAT, "the restored tools")}
-    return suite
+        suite = {**suite, "tools": require(options["tools"], TOOLS_FORMAT, "the released tools")}
+    if "guards" in options:
+        guards = require(options["guards"], GUARDS_FORMAT, "the released guards")
+        suite = without(suite, *GUARD_KEYS) | guards
+    changed: Suite = suite
+    return changed
 
 
 def compute(job: Job) -> Doc:
@@ -12587,7 +12699,7 @@ def compute(job: Job) -> Doc:
         judge.if_unread = False
         if bool(RECIPES[command](job).verdict.reasons) != bool(verdict.reasons):
             raise judge.error_for_unread_answers()
-    if sent := only(options, "request", "baseline", "tools", "active_tools"):
+    if sent := only(options, *SPELLED_OPTIONS):
         details["options_as_sent"] = to_json(sent)  # hashes depend on how these are spelled
     if shared := shared_texts_of(evals.values()):
         details["shared_texts"] = shared
@@ -12955,6 +13067,8 @@ def verify_run(given: Doc, inputs: Inputs, replies: Path) -> Verification:
     command = given["command"]
     options = require(given["options"], open_object(REQUIRED_OPTIONS[command]), "options")
     options = as_shipped(options, parse_object(as_text(given.get("options_as_sent"))))
+    if command == "rollback" and not given["evals"] and given.get("approved") is False:
+        return Verification("not approved", "this rollback was not graded, so it has no results")
     suite = under_options(find_evidence_suite(given, inputs), options)
     hint = "use the same --suite, --ledger, --checks and --replies as the command that made it"
     is_same_suite = given.get("suite_hash") == suite_hash(suite)
@@ -14062,11 +14176,16 @@ def make_report(evidence: Doc) -> Report:
     elif evidence["command"] == "campaign":
         sections = campaign_sections(results)
     else:
-        sections = run_sections(results)
+        sections = run_sections(results) if results.evals else iter([])
+    subject = f"{evidence['command']} {evidence['suite_id']}"
+    if rollback := evidence.get("rollback"):
+        verdict = "ROLLED BACK, " + ("VERIFIED" if rollback["verified"] else "NOT VERIFIED")
+        name, digest = rollback["restored_prompt_id"], rollback["restored_hash"][:8]
+        subject = f"{name} (hash {digest}) is now the active release of {evidence['suite_id']}"
     return Report(
         approved=evidence["approved"],
         verdict=verdict,
-        subject=f"{evidence['command']} {evidence['suite_id']}",
+        subject=subject,
         result=result_sentence(results),
         reasons=evidence["reasons"],
         notes=list(report_notes(results)),
@@ -14079,7 +14198,7 @@ def result_sentence(results: Results) -> str:
     """Give a command's result in a few short sentences."""
     evidence = results.evidence
     if not results.evals:
-        return "Nothing was run."
+        return "No case was graded."
     if "hypotheses" in evidence:
         gap = percent(evidence["hypotheses"]["H1"]["effect"])
         return f"The best wording and the worst differ by {gap} in accuracy."
@@ -14097,7 +14216,7 @@ def result_sentence(results: Results) -> str:
     if evidence.get("release", {}).get("stage") == "canary":
         passed += " in its canary, the small sample that runs first"
     if "rollback" in evidence:
-        return f"{name}, with the hash {graded.prompt_hash[:8]}, is active again. It {passed}."
+        return f"{name} {passed}."
     gate = f"The gate requires a pass rate of {percent(evidence['gate']['pass_rate'])}."
     if "release" not in evidence:
         return f"{name} {passed}. {gate}"
@@ -14132,7 +14251,7 @@ def report_notes(results: Results) -> Iterator[str]:
             )
     if evidence["simulated"]:
         yield SIMULATED_NOTE
-    else:
+    elif "usage" in evidence:
         yield usage_sentence(results)
     yield from release_notes(evidence)
     if "attacks" in evidence:
@@ -14168,8 +14287,10 @@ def release_notes(evidence: Doc) -> Iterator[str]:
             "Warning: some cases that passed at the last promotion are gone from the suite, or "
             f"now have a different input. So {plural(gone, 'case')} could not be compared."
         )
-    if critical := release.get("gone_critical"):
-        yield f"Warning: these critical cases are among those that are gone: {', '.join(critical)}."
+    if blocked := options.get("kept_blocked"):
+        yield f"These tools stay blocked, as they were before the rollback: {', '.join(blocked)}."
+    if model := options.get("kept_model"):
+        yield f"Only a simulator tested the restored release, so it keeps today's model, {model}."
     if baseline := options.get("baseline"):
         note = (
             "The active spec was graded with the model and the settings of its promotion: "
@@ -14199,6 +14320,8 @@ def next_steps(results: Results) -> Iterator[str]:
     evidence = results.evidence
     command = evidence["command"]
     failed = results.deciding.failed_rows if results.evals else []
+    if command == "rollback" and not evidence["approved"]:
+        yield "Commit the ledger. Do not repeat this command: it would go back one release more."
     if evidence.get("untested"):
         yield "Something was not tested. The reason above says how to get it tested."
     if command == "fragility":
@@ -16200,6 +16323,12 @@ def try_to_release(out: Outputs, job: Job, spec: Spec) -> bool:
     }
     options.update({key: True for key in ("dry_run", "new_baseline") if vars(args)[key]})
     today = job.who_answers({})
+    released = {"tools": suite.get("tools", []), "guards": only(suite, *GUARD_KEYS)}
+    planned = read_entry(
+        ledger.line_for("promote", spec) | job.who_answers(spec)._asdict() | released
+    )
+    if not args.again and any(behaves_alike(each, planned) for each in ledger.undone):
+        options["rolled_back"] = True
     specs = [spec]
     if not ledger.standing:
         tell(f"{ledger_of(args)}: no spec is active yet, so there is none to compare with")
@@ -16225,7 +16354,7 @@ def try_to_release(out: Outputs, job: Job, spec: Spec) -> bool:
     if args.new_baseline:
         line.update(compared_with=None, new_baseline=True)
     if evidence["approved"]:
-        line.update(record_of(suite["cases"], spec, graded), tools=suite.get("tools", []))
+        line.update(record_of(suite["cases"], spec, graded), **released)
     return write_and_record(out, evidence, line)
 
 
@@ -16235,6 +16364,8 @@ def baseline_options(promotion: Entry, today: Who, suite: Suite) -> Doc:
     options: Doc = {}
     if has_other_tools(promotion, suite.get("tools", [])):
         options["active_tools"] = promotion.tools
+    if promotion.guards not in (None, only(suite, *GUARD_KEYS)):
+        options["active_guards"] = promotion.guards
     if promotion.model == SIMULATED and today.model != SIMULATED:
         tell(
             "The active spec was promoted on a simulator, which cannot be compared with a real "
@@ -16260,21 +16391,27 @@ def require_a_real_model(promotion: Entry, today: Who, suite: Suite) -> None:
 
 
 def write_and_record(out: Outputs, evidence: Doc, line: Doc) -> bool:
-    """Write the evidence and append the decision. Return False if the ledger changed meanwhile."""
+    """Write the evidence and record the decision. Return False if the ledger changed meanwhile."""
     path = ledger_of(out.args)
-    when = datetime.now(timezone.utc).isoformat(timespec="seconds")
     with locked(path):
         if open_ledger(path).head != line["after"]:
             return False
         out.write(evidence)
-        line = {"at": when, **line, **only(evidence, "reasons", "suite_id", "suite_hash")}
-        try:
-            append_line(path, line)
-        finally:  # once the line is written the job is done, whatever goes wrong after that
-            if path.read_bytes().endswith(utf8(to_json(line)) + b"\n"):
-                out.args.recorded_exit = APPROVED if evidence["approved"] else REFUSED
-    tell(f"{path}: recorded: {line['decision']} {line['prompt_id']}")
+        line = {**line, **only(evidence, "reasons", "suite_id", "suite_hash")}
+        record_decision(out.args, line, APPROVED if evidence["approved"] else REFUSED)
     return True
+
+
+def record_decision(args: Args, line: Doc, exit_code: int) -> None:
+    """Add a line to the ledger, whose lock the caller holds."""
+    path = ledger_of(args)
+    line = {"at": datetime.now(timezone.utc).isoformat(timespec="seconds"), **line}
+    try:
+        append_line(path, line)
+    finally:  # once the line is written the job is done, whatever goes wrong after that
+        if path.read_bytes().endswith(utf8(to_json(line)) + b"\n"):
+            args.recorded_exit = exit_code
+    tell(f"{path}: recorded: {line['decision']} {line['prompt_id']}")
 
 
 def show_active_spec(args: Args) -> int:
@@ -16291,51 +16428,74 @@ def show_active_spec(args: Args) -> int:
 
 
 def cmd_rollback(args: Args) -> int:
+    """Record the rollback first, from the ledger alone. On a bad day, grading it may well fail."""
+    restored, undone, options = record_rollback(args)
+    suite_id = as_text(restored.line.get("suite_id", Path(args.suite).stem))
     with Outputs(args) as out:
-        suite = out.load_suite()
-        ledger = open_ledger(ledger_of(args))
-        if len(ledger.standing) < 2:
-            raise LabError(
-                f"{ledger_of(args)}: there is nothing to go back to; "
-                "a rollback needs two promotions"
+        try:
+            evidence = grade_rollback(out, restored, undone, options)
+        except (Exception, KeyboardInterrupt) as error:
+            out.notes += [f"It could not be graded: {line}" for line in explain_failure(error)]
+            evidence = ungraded_rollback(suite_id, restored, options)
+        if out.known_folder is None:
+            out.known_folder = OUTPUT / (
+                "rollback" if any(vet_folder_name(suite_id, ())) else suite_id
             )
-        promotion, undone = ledger.standing[-2:]
-        spec = restore(promotion)
-        options = rollback_options(args, suite, promotion)
-        job = plan_job(out, {**suite, "specs": [spec]}, [spec], {}).with_options(options)
-        for each in (promotion, undone):
-            require_a_real_model(each, job.who_answers({}), suite)
-        evidence = make_evidence(out, job)
-        out.notes += files_left_behind(args, suite, undone.prompt_id, spec)
-        if "tools" in options:
-            out.notes.append(
-                f"The rollback did not edit {args.suite}, whose tools differ from the restored "
-                "ones. Change them back there too, if your next run should use the restored tools."
-            )
-        who = job.who_answers(spec)
-        if not write_and_record(out, evidence, ledger.line_for("rollback", spec) | who._asdict()):
-            raise LabError(
-                f"{ledger_of(args)}: the active spec changed during this rollback; "
-                "see which is active with `release SUITE`, and then try again"
-            )
+        out.write(evidence)
+    args.recorded_exit = APPROVED if evidence["approved"] else REFUSED
     return out.show()
 
 
-def rollback_options(args: Args, suite: Suite, promotion: Entry) -> Doc:
-    """Bring back a promotion's model, settings and tools with its spec."""
+def record_rollback(args: Args) -> tuple[Entry, Entry, Doc]:
+    """Make the previous release active. Return it, the undone one, and the evidence's options."""
+    path = ledger_of(args)
+    with locked(path) if path.exists() else nullcontext():
+        ledger = open_ledger(path)
+        if len(ledger.standing) < 2:
+            raise LabError(
+                f"{path}: there is nothing to go back to; a rollback needs two promotions"
+            )
+        restored, undone = ledger.standing[-2:]
+        line = ledger.line_for("rollback", restore(restored))
+        if kept := what_a_rollback_keeps(restored, undone):
+            line["kept"] = kept
+        record_decision(args, line, REFUSED)  # until it is verified
     options: Doc = {
-        "restored": promotion.prompt_hash,
-        "versions": {"restored": version_hash(promotion.spec)},
+        "restored": restored.prompt_hash,
+        "versions": {"restored": version_hash(restored.spec)},
     }
-    if (args.endpoint or args.replies) and promotion.model != SIMULATED:
-        today = Who(SIMULATED, suite.get("request", DEFAULT_REQUEST), None)
-        args.model, request, _ = promotion.who(today)
-        if request != today.request or args.request:
-            options["request"] = request
-        tell(f"{promotion.prompt_id} is graded on {args.model}, the model that it was promoted on.")
-    if has_other_tools(promotion, suite.get("tools", [])):
-        options["tools"] = promotion.tools
-    return options
+    if "tools" in kept:
+        options["kept_blocked"] = [
+            tool["name"] for tool in kept["tools"] if tool not in (restored.tools or [])
+        ]
+    if "model" in kept:
+        options["kept_model"] = kept["model"]
+    return restored.keeping(kept), undone, options
+
+
+def grade_rollback(out: Outputs, restored: Entry, undone: Entry, options: Doc) -> Doc:
+    """Grade a restored release on today's cases, with its own model, settings, tools and guards."""
+    args, suite = out.args, out.load_suite()
+    out.notes += files_left_behind(args, suite, undone.prompt_id, restored.spec)
+    then = only(restored.line, "request") if restored.model != SIMULATED else {}
+    if has_other_tools(restored, suite.get("tools", [])):
+        then["tools"] = restored.tools
+        out.notes.append(
+            f"The rollback did not edit {args.suite}, whose tools differ from the restored "
+            "ones. Change them back there too, if your next run should use the restored tools."
+        )
+    if restored.guards not in (None, only(suite, *GUARD_KEYS)):
+        then["guards"] = restored.guards
+    if restored.model != SIMULATED and (args.endpoint or args.replies):
+        args.model = restored.model
+        tell(f"{restored.prompt_id} is graded on {args.model}, the model of that release.")
+    elif not args.endpoint and not args.replies:
+        args.model = None
+    job = plan_job(out, {**suite, "specs": [restored.spec]}, [restored.spec], options)
+    require_a_real_model(restored, job.who_answers({}), suite)
+    if then.get("request") == job.suite.get("request", DEFAULT_REQUEST):
+        del then["request"]
+    return make_evidence(out, job.with_options(then))
 
 
 def files_left_behind(args: Args, suite: Suite, undone: str, restored: Spec) -> Iterator[str]:
@@ -16682,8 +16842,8 @@ def choose_runner(out: Outputs, suite: Suite, specs: list[Spec]) -> Runner:
         source = Source(endpoint.server, endpoint.answer, endpoint.connections.close)
     elif not os.path.exists(args.replies):
         raise LabError(f"{args.replies}: no such file; record it with --endpoint")
-    # A campaign starts fresh, and a rollback must see how the model behaves today.
-    reuse = bool(args.replies) or args.command not in ("campaign", "rollback")
+    # A campaign, a release and a rollback must see how the model behaves today.
+    reuse = bool(args.replies) or args.command not in ("campaign", "release", "rollback")
     reuse = reuse and not args.fresh
     log = ReplyLog(
         Path(args.replies or out.folder / "replies.jsonl"),
@@ -16693,6 +16853,7 @@ def choose_runner(out: Outputs, suite: Suite, specs: list[Spec]) -> Runner:
         notify=tell,
         earlier_forms=as_earlier_versions_sent,
     )
+    require_model_is_used(args, suite, specs)
     name = args.model or implied_model(suite, specs, log)
     threads = partial(with_progress, jobs=args.jobs if source else 1, last_shown=[time.monotonic()])
     return runner._replace(model=log.model(name), name=name, map=threads, log=log)
@@ -16760,6 +16921,19 @@ def require_first_choice_is_enough(suite: Suite, specs: list[Spec]) -> None:
         raise LabError(
             '"n" in the request is not 1, but only the first choice is read. The others could '
             f'break `{check}` unnoticed. Remove "n", and use "repeats" in the suite.'
+        )
+
+
+def require_model_is_used(args: Args, suite: Suite, specs: list[Spec]) -> None:
+    """Refuse a --model that nothing would run on, since its user believes that it was tested."""
+    if not args.model or args.command == "rollback":
+        return
+    judges = wanted_by(suite["cases"], "judge") and suite.get("judge", {}).get("model", args.model)
+    if args.model not in [judges, *(spec.get("model", args.model) for spec in specs)]:
+        raise LabError(
+            f"--model {args.model}: no spec would run on it, because each names its own "
+            "model, such "
+            f'as {specs[-1]["model"]}; drop --model, or change "model" in the spec'
         )
 
 
@@ -16959,7 +17133,12 @@ ARGUMENTS: dict[str, Doc] = {
         "type": read_header_name,
         "help": "send OPENAI_API_KEY in this header, without 'Bearer'; Azure needs api-key",
     },
-    "--model": {"metavar": "NAME", "help": "the name of the model on that server"},
+    "--again": boolean_flag("release it although it was rolled back before"),
+    "--model": {
+        "metavar": "NAME",
+        "action": "append",
+        "help": "the name of the model on that server",
+    },
     "--request": {
         "metavar": "JSON",
         "help": 'settings for each model call, such as {"temperature": 0}; '
@@ -17037,7 +17216,7 @@ COMMAND_LINES = {
     "release": (
         cmd_release,
         "test SPEC and make it the active spec if it passes; without SPEC, show the active spec",
-        f"suite candidate --ledger --dry-run --new-baseline --junit {MODEL_ARGUMENTS}",
+        f"suite candidate --ledger --dry-run --new-baseline --again --junit {MODEL_ARGUMENTS}",
     ),
     "rollback": (
         cmd_rollback,
@@ -17084,6 +17263,7 @@ def parse_arguments(argv: Sequence[str] | None, args: Args) -> Args:
         formatter_class=HELP_LAYOUT,
         allow_abbrev=False,
     )
+    top.add_argument("--version", action="version", version=f"context-system-lab {LAB_VERSION}")
     top.add_argument("command", nargs="?", choices=COMMAND_LINES, help=argparse.SUPPRESS)
     top.add_argument("rest", nargs=argparse.REMAINDER, help=argparse.SUPPRESS).required = False
     for name in ("--out", "--json"):
@@ -17101,6 +17281,10 @@ def parse_arguments(argv: Sequence[str] | None, args: Args) -> Args:
     for name in [*names.split(), "--out", "--json"]:
         own.add_argument(name.partition(":")[0], **ARGUMENTS[name])
     args = own.parse_intermixed_args(args.rest, args)
+    models = vars(args).get("model") or [None]
+    if len(models) > 1 and args.command != "rollback":
+        own.error('give --model once; to compare models, give each spec its own "model"')
+    args.model = models[-1]
     for name in "suite ledger replies junit since csv case tag failed fresh".split():
         vars(args).setdefault(name, None)  # Outputs reads these of any command
     return args
@@ -17125,7 +17309,7 @@ def dispatch(argv: Sequence[str] | None, args: Args, undo: ExitStack) -> int:
     """Find the command and run it. `undo` later restores the process settings changed here."""
     try:
         parse_arguments(argv, args)
-    except SystemExit:  # --help has been printed
+    except SystemExit:  # --help or --version has been printed
         return APPROVED
     except LabError:
         with suppress(LabError, OSError):  # the error about the typo is more useful
@@ -17187,9 +17371,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             error.__traceback__ = error.__context__ = None  # their frames hold that memory
         lines = explain_failure(error)
     if args.recorded_exit is not None:
-        lines.append(
-            "Even so, the decision was recorded in the ledger and its evidence was written."
-        )
+        lines.append("Even so, the decision was recorded in the ledger.")
     with suppress(OSError):
         for line in lines:
             tell(line)
