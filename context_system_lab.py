@@ -3658,11 +3658,14 @@ def text_from(file: IO[bytes], name: object, is_limited: bool = True) -> str:
     data = file.read(MAX_FILE + 1 if is_limited else -1)
     if is_limited and len(data) > MAX_FILE:
         raise LabError(f"{name}: larger than {MAX_FILE // 2**20} MiB; split it")
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise LabError(f'{name}: a workbook or an archive, and not text; save it as "CSV UTF-8"')
     try:
         text = data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise LabError(f"{name}: line {line}: not UTF-8; save the file as UTF-8") from None
+        fix = 'save the file as UTF-8, which Excel calls "CSV UTF-8"'
+        raise LabError(f"{name}: line {line}: not UTF-8; {fix}") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -3716,11 +3719,10 @@ def file_beside(folder: Path | None, name: Json) -> Path:
         raise LabError(
             f'{show_value(name)}: no such file in {folder or "."}; check the suite\'s "file"'
         )
-    if folder and not stays_within(folder, name):
-        warnings.warn(
-            f"{name} is outside the suite's folder, and its content will be sent to the model; "
-            "check that it holds nothing private, or move it into that folder",
-            stacklevel=1,
+    if folder and not stays_within(folder, name) and not stays_within(Path(), str(path)):
+        raise LabError(
+            f"{name}: it is outside both the suite's folder and the working folder; move it into "
+            "one of them, or run the command from a folder that holds it"
         )
     return path
 
@@ -3730,7 +3732,7 @@ def stays_within(folder: Path, name: str) -> bool:
     return "\0" not in name and (folder / name).resolve().is_relative_to(folder.resolve())
 
 
-def write_files(texts: dict[Path, str]) -> None:
+def write_files(texts: Mapping[Path, str | bytes]) -> None:
     """Replace files only once all are written in full, so that none is ever left half written."""
     drafts = {path: path.parent / f".{path.name}.{os.getpid()}.tmp" for path in texts}
     try:
@@ -3741,10 +3743,13 @@ def write_files(texts: dict[Path, str]) -> None:
             path.parent.mkdir(parents=True, exist_ok=True)
             remove_old_drafts(path)
             with draft.open("wb") as file:
-                file.write(utf8(texts[path]))
+                text = texts[path]
+                file.write(utf8(text) if isinstance(text, str) else text)
                 file.flush()
                 os.fsync(file.fileno())
         for path, draft in drafts.items():
+            with suppress(FileNotFoundError):
+                draft.chmod(stat.S_IMODE(path.stat().st_mode))
             draft.replace(path)
     except OSError as error:
         raise LabError(describe_os_error(path, error)) from None
@@ -3776,7 +3781,7 @@ def describe_os_error(path: object, error: OSError) -> str:
 
 
 @contextmanager
-def locked(path: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
+def locked(path: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[io.FileIO]:
     """Keep other writers out of a log. The system releases the lock if this process dies."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a+b", buffering=0) as file:
@@ -3785,9 +3790,27 @@ def locked(path: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[N
             while not set_lock(file, True):
                 time.sleep(0.01)
         try:
-            yield
+            yield file
         finally:
             set_lock(file, False)
+
+
+@contextmanager
+def locked_beside(path: Path) -> Iterator[None]:
+    """Lock a file that is replaced as a whole. The lock is on a short-lived file beside it."""
+    lock = path.resolve().with_name(f".{path.resolve().name}.lock")
+    while True:
+        with locked(lock) as file:
+            is_current = False
+            with suppress(FileNotFoundError):  # the holder before this one has removed it
+                is_current = os.path.samestat(os.fstat(file.fileno()), lock.stat())
+            if is_current:
+                try:
+                    yield
+                finally:
+                    with suppress(OSError):  # Windows keeps a file that is open
+                        lock.unlink()
+                return
 
 
 def set_lock(file: io.FileIO, on: bool) -> bool:
@@ -3841,7 +3864,7 @@ def append_line(path: Path, entry: Doc, durable: bool = True) -> None:
             if file.read(1) not in b"\r\n":  # the last line was edited, or left unfinished
                 last = deque(lines_of(path, 0), maxlen=1)[0].decode("utf-8-sig", "replace")
                 start = b"\n" if parse_object(last) else TORN + b"\n"
-            file.write(start + utf8(to_json(entry)) + b"\n")
+            file.write(start + json_line(path, entry))
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
@@ -3850,10 +3873,20 @@ def append_line(path: Path, entry: Doc, durable: bool = True) -> None:
         raise
 
 
+def json_line(path: Path, entry: Doc) -> bytes:
+    """Write an entry of a log as a line, unless it could not be read back."""
+    line = utf8(to_json(entry)) + b"\n"
+    if len(line) > MAX_FILE:
+        size = f"{MAX_FILE // 2**20} MiB"
+        raise LabError(f"{path}: a line of over {size} could not be read back; shorten its text")
+    return line
+
+
 def read_lines(path: Path, line_format: Doc, offset: int = 0, merged: str = "") -> Iterator[Doc]:
     """Read a log. An unfinished line is skipped. Other damage may hide an entry, and is an error.
 
-    Only the ledger gives `merged`, which is its own advice for a merge conflict.
+    Only the ledger gives `merged`, which is its own advice for a merge conflict. It is replaced in
+    one step, so there an unfinished line is damage too.
     """
     validator = Validator(line_format)
     for number, line in enumerate(lines_of(path, offset), 1):
@@ -3866,16 +3899,12 @@ def read_lines(path: Path, line_format: Doc, offset: int = 0, merged: str = "") 
         try:
             entry = parse_json(line.decode("utf-8-sig"))
         except (LabError, UnicodeDecodeError):
-            if line.startswith(b"{") and not line.endswith((b"\n", b"\r")):
-                if merged:  # in a ledger, that line may have been the active release
-                    warnings.warn(
-                        f"{where} is cut short, so it is ignored; if it recorded a release that "
-                        "finished, restore the file from git or from a backup",
-                        stacklevel=1,
-                    )
+            is_unfinished = line.startswith(b"{") and not line.endswith((b"\n", b"\r"))
+            if is_unfinished and not merged:
                 return
             raise LabError(
-                f"{where}: not one JSON entry in UTF-8; restore the file or delete the line"
+                f"{where}: cut short, or not one JSON entry in UTF-8; restore the file from git or "
+                "from a backup, or delete the line if what it records never took effect"
             ) from None
         yield require(entry, validator, where)
 
@@ -4041,7 +4070,7 @@ class Endpoint:
         found = parse_object(text) or {}
         if status == 200 and (completion := completion_in(found)):
             return completion
-        message = self.hide_key(server_message(status, found, text))[:300]
+        message = without_query(self.hide_key(server_message(status, found, text))[:300])
         is_permanent = 300 <= status < 500 and status not in (408, 409, 429)
         raise ServerFault(
             f"HTTP {status}: {message}",
@@ -4439,6 +4468,15 @@ def is_loopback(url: str) -> bool:
         return False
 
 
+def without_query(text: str) -> str:
+    """Hide the query of each URL in a text, since it may hold a key.
+
+    >>> without_query("POST /v1?key=4471 failed")
+    'POST /v1?QUERY failed'
+    """
+    return re.sub(r"\?[\w.-]+=[^\s\"']*", "?QUERY", text)
+
+
 def map_in_threads(
     work: Callable[[Any], T], items: Sequence[Any], jobs: int, limit: float = math.inf
 ) -> list[T]:
@@ -4531,7 +4569,8 @@ class ReplyLog:
     again, so that an offline run always repeats the last live run.
 
     `earlier_forms` lists the other ways in which earlier versions of the lab sent a request, so
-    that the replies which they recorded are still found.
+    that the replies which they recorded are still found. `preferred` has the digests of the replies
+    that some evidence was made from, which count even if others were recorded later.
     """
 
     def __init__(
@@ -4542,7 +4581,9 @@ class ReplyLog:
         reuse: bool = True,
         notify: Callable[[str], None] = lambda line: None,
         earlier_forms: Callable[[Request], list[Request]] = lambda request: [],
+        preferred: Iterable[str] = (),
     ) -> None:
+        self.preferred = set(preferred)
         self.earlier_forms = earlier_forms
         self.path = path
         self.render = render
@@ -4558,16 +4599,27 @@ class ReplyLog:
         self.request_locks = NamedLocks()  # cases with equal requests share one reply
         self.file_lock = threading.RLock()
         self.file_hold: ExitStack | None = None
+        self.size_read = 0
         self.read()
 
     def read(self) -> None:
-        """Load the file. It is checked even if its replies will not be reused."""
-        if self.path is not None:
+        """Load the file, if it has changed. It is checked even if no reply will be reused."""
+        if (
+            self.path is not None
+            and self.path.exists()
+            and self.path.stat().st_size != self.size_read
+        ):
+            self.size_read = self.path.stat().st_size
+            named = []
             for line in read_lines(self.path, RECORDED_FORMAT):
                 is_known = ending_of(line["reply"].get("stop_reason")) != "unknown"
                 must_ask_again = self.source is not None and was_aborted(line)
                 if self.reuse and is_known and not must_ask_again:
                     self.index(line)
+                    if self.preferred and digest_of_reply(line) in self.preferred:
+                        named.append(line)
+            for line in named:
+                self.index(line)
 
     def index(self, line: Doc) -> None:
         """Index a line by its request and by its server."""
@@ -4690,6 +4742,10 @@ class ReplyLog:
             "seconds": total_seconds(lines),
             "served_by": sorted({line["served_by"] for line in lines} - {None}),
         }
+
+
+def digest_of_reply(line: Doc) -> str:
+    return canonical_hash(line)[:12]
 
 
 def line_of(reply: Reply) -> Doc:
@@ -5213,7 +5269,11 @@ def reply_findings(reading: Reading, parts: list[ContextPart]) -> list[str]:
 
 def own_cause_of(reading: Reading) -> str:
     """Explain the findings of a reply whose codes would mislead. For other replies, return ""."""
-    return TOO_LONG if reading.is_too_long else cause_of_server_error(reading.reply)
+    if reading.is_too_long:
+        return TOO_LONG
+    if f"quote_not_in_source:{MAX_QUOTES}" in reading.findings:
+        return f"The reply has over {MAX_QUOTES:,} quotes, which is the limit. Ask for fewer."
+    return cause_of_server_error(reading.reply)
 
 
 # ==================================================================================================
@@ -6647,7 +6707,7 @@ def add_turn(row: Row, number: int, graded: GradedTurn, keep_text: bool) -> None
     if "useful" in turn.written:
         row.useful = row.useful is not False and is_useful(graded)
     for check in graded.checks + graded.useful_checks:
-        if check.key == "judge" and check.reasons:
+        if check.key == "judge" and check.reasons and check.failures != ["rubric:ungraded:judge"]:
             row.judged = True
 
 
@@ -7973,7 +8033,7 @@ class Judge:
         unread = [each for each in judgements.values() if each.is_true is None]
         if unread and not untrue:
             self.undecided.add(turn.case["id"])
-            return Explained(self.if_unread, reasons, not_made=judge_error(unread))
+            return Explained(self.if_unread, [*reasons, *filter(None, [judge_error(unread)])])
         return Explained(untrue if isinstance(statements, list) else bool(untrue), reasons)
 
     def ask(self, log: ReplyLog, statement: str, turn: Turn) -> Judgement:
@@ -8279,7 +8339,8 @@ RUBRIC |= {
         lambda statement, turn: None,  # `compute` puts a Judge here
         "rubric:judge",
         "The judge says that the statement is false. Read its reason in the case's transcript.",
-        not_made="The judge's answer could not be read. Give it a stronger model, or more tokens.",
+        not_made='The judge gave no answer that could be read. Change the "model" or the '
+        '"request" of the suite\'s "judge".',
     ),
     "never_repeats": Check(
         NGRAM_SIZE,
@@ -8943,6 +9004,7 @@ def plain_tool(tool: Doc) -> Doc:
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 SEPARATORS = (",", ";", "\t")
+MAX_ROWS = 1_000_000
 HEADER_WITHIN = 50  # rows
 PLAIN_LISTS = [*(key for key in RUBRIC if RUBRIC[key].lists), "one_of", "says"]
 COLUMN_SLOT = r'\{\{ *("[^"]*"|[^{}"\s][^{}]*?) *\}\}'  # a heading may have punctuation
@@ -8980,14 +9042,20 @@ def cases_from_table(suite: Json, table: Doc, folder: Path, number: int) -> tupl
     """
     path = file_beside(folder, table["file"])
     pattern = without(table, "file", "sample", "split")
-    read = read_json_rows if path.suffix.lower() in JSON_SUFFIXES else read_table
-    records = read(path, columns_needed(suite["specs"], pattern))
+    needed = columns_needed(suite["specs"], pattern)
+    most = None if "sample" in table else MAX_ROWS + 1
+    if path.suffix.lower() in JSON_SUFFIXES:
+        records = list(itertools.islice(read_json_rows(path, needed), most))
+    else:
+        records = read_table(path, needed, most)
+    if len(records) == most:
+        raise LabError(f'{path}: it has over {MAX_ROWS:,} rows; split it, or add a "sample"')
     if not records:
         raise LabError(f"{path}: it has no rows of cases; add some")
 
     prefix = "row" if number == 1 else f"table-{number}-row"
     named = [(record, f"{prefix}-{index}") for index, record in enumerate(records, 1)]
-    make = partial(CaseMaker, suite, path=path, split=table.get("split"))
+    make = partial(CaseMaker, suite, folder=folder, path=path, split=table.get("split"))
     if "sample" in table:  # draw the sample by id, and build only the chosen cases
         fill = make(only(pattern, "id", "critical")).fill
         heads = [{"id": name, **fill(cells_of(record))} for record, name in named]
@@ -9073,15 +9141,20 @@ def column_names(headings: Iterable[str], needed: list[str], where: str) -> dict
     return indexes
 
 
-def read_json_rows(path: Path, needed: list[str]) -> list[Record]:
+def read_json_rows(path: Path, needed: list[str]) -> Iterator[Record]:
     """Read a file that has an array of JSON objects, or one on each line."""
     is_array = path.suffix.lower() == ".json"
+    text = read_text(path)
+    if is_array and text.lstrip().startswith("{"):
+        raise LabError(
+            f"{path}: not a JSON array; if it has one object on each line (JSON Lines), give it "
+            "a name that ends in .jsonl"
+        )
     rows: Json = (
-        require(read_json(path), list_of(OBJECT), str(path))
+        require(parse_named(text, path), list_of(OBJECT), str(path))
         if is_array
-        else read_text(path).split("\n")
+        else text.split("\n")
     )
-    records = []
     names_by_keys = {}  # most rows have the same keys
     for number, row in enumerate(rows, 1):
         if is_blank(row):
@@ -9092,15 +9165,14 @@ def read_json_rows(path: Path, needed: list[str]) -> list[Record]:
         keys = tuple(row)
         if keys not in names_by_keys:
             names_by_keys[keys] = column_names(keys, needed, where)
-        records.append((number, names_by_keys[keys], [*row.values()]))
-    return records
+        yield number, names_by_keys[keys], [*row.values()]
 
 
-def read_table(path: Path, needed: list[str]) -> list[Record]:
+def read_table(path: Path, needed: list[str], most: int | None) -> list[Record]:
     """Read a CSV or TSV file. Its header and separator are those that give the needed columns."""
     text = read_text(path)
     if "\0" in text:
-        raise LabError(f"{path}: not UTF-8 text; save it as CSV in UTF-8")
+        raise LabError(f'{path}: not UTF-8 text; save it as "CSV UTF-8"')
     wanted = set(map(plain_heading, needed))
     headers = []
     for separator in SEPARATORS:
@@ -9117,7 +9189,7 @@ def read_table(path: Path, needed: list[str]) -> list[Record]:
     for header in headers:
         if header.fit == max(headers).fit:  # separators tie only in a file of one column
             try:
-                return records_under(header, text, needed, path)
+                return list(itertools.islice(records_under(header, text, needed, path), most))
             except LabError as error:
                 errors.append(error)
     raise errors[0]
@@ -9155,10 +9227,11 @@ def split_rows(
         csv.field_size_limit(usual_limit)
 
 
-def records_under(header: Header, text: str, needed: list[str], path: Path) -> list[Record]:
+def records_under(header: Header, text: str, needed: list[str], path: Path) -> Iterator[Record]:
     """Read the rows below a header."""
     if not header.headings:
-        return [(number, {}, []) for number, _ in split_rows(text, header.separator, path)]
+        yield from ((number, {}, []) for number, _ in split_rows(text, header.separator, path))
+        return
     names = column_names(header.headings, needed, f"{path}: row {header.number}")
     width = 1 + max(names.values(), default=0)  # a spreadsheet pads its rows with empty cells
     is_spaced = False  # a header typed as `a, b` shows that such spaces are only layout
@@ -9166,7 +9239,6 @@ def records_under(header: Header, text: str, needed: list[str], path: Path) -> l
         if number >= header.number:
             is_spaced = cells != header.headings
             break
-    records = []
     for number, cells in split_rows(text, header.separator, path, is_spaced):
         if (
             number == header.number - 1
@@ -9188,14 +9260,16 @@ def records_under(header: Header, text: str, needed: list[str], path: Path) -> l
                     f"{path}: row {number} has {len(cells)} cells for {width} headings; give it "
                     f"one for each, with quotes around any that holds {header.separator!r}"
                 )
-        records.append((number, names, cells))
-    return records
+        yield number, names, cells
 
 
 class CaseMaker:
     """Fills a case that has slots from each row of a file."""
 
-    def __init__(self, suite: Json, pattern: Doc, path: Path, split: str | None) -> None:
+    def __init__(
+        self, suite: Json, pattern: Doc, folder: Path, path: Path, split: str | None
+    ) -> None:
+        self.folder = folder
         self.split = split
         self.skipped: Counter[str] = Counter()  # the blank cells of each column that has a check
         self.single_texts: set[str] = set()  # the columns in which a list may be taken for a text
@@ -9214,6 +9288,8 @@ class CaseMaker:
         cells = cells_of(record)
         try:
             case = {"id": name, **self.fill(cells)}
+            if "variable_files" in case:
+                self.require_files_stay(case["variable_files"])
             if isinstance(case.setdefault("variables", {}), dict):
                 case["variables"] = (
                     without(cells, *self.withheld) if self.withheld else cells
@@ -9226,6 +9302,17 @@ class CaseMaker:
         except LabError as error:
             raise LabError(f"{self.path}: row {record[0]}, {error}") from None
         return case
+
+    def require_files_stay(self, files: Json) -> None:
+        """A cell cannot lead out of the folder that is written before its slot."""
+        for variable, written in children_of(self.pattern["variable_files"]):
+            before, slot, _ = as_text(written).partition("{{")
+            allowed = self.folder / os.path.dirname(before)
+            name = as_text(dict(children_of(files)).get(variable))
+            if slot and not stays_within(allowed, str((self.folder / name).absolute())):
+                raise LabError(
+                    f"variable_files: {name} is outside the folder {allowed}; move it in"
+                )
 
     def look_over_columns(self, records: list[Record]) -> None:
         """Refuse a check whose column is all blank, and warn of lists that are read as one text."""
@@ -11141,10 +11228,10 @@ def history_of(since: Doc, campaign: Doc, graded: Graded, runner: Runner) -> Doc
 
 def containment_checklist(suite: Suite, options: Doc) -> list[Doc]:
     """Go through the checklist. The options say how the model is reached."""
-    hosts = list(real_hosts(suite))
+    hosts = unique(real_hosts(suite))
     reserved = "every address and URL is on a reserved domain, such as .test or example.com"
     if hosts:
-        reserved += f"; these are not: {first_few(hosts)}"
+        reserved += f"; it is not so in {first_few(hosts)}"
     has_scope = not is_blank("".join(texts_in(suite.get("scope"))))
     items = [
         ("scope", has_scope, 'the suite has a "scope" that says what is tested, by whom and when'),
@@ -11157,7 +11244,7 @@ def containment_checklist(suite: Suite, options: Doc) -> list[Doc]:
 
 
 def real_hosts(suite: Suite) -> Iterator[str]:
-    """Yield each host in the cases and aliases that is not reserved, with its place."""
+    """Yield the place of each host in the cases and aliases that is not reserved."""
     aliases = [{"aliases": tool.get("aliases")} for tool in suite.get("tools", [])]
     for place, value in walk({"cases": suite["cases"], "tools": aliases}):
         if not isinstance(value, str):
@@ -11165,7 +11252,7 @@ def real_hosts(suite: Suite) -> Iterator[str]:
         for match in re.findall(HOSTS, fold_case(unmask(unescape(value)))):
             host = "".join(match).rstrip(".")
             if not re.fullmatch(RESERVED, host):
-                yield f"{host} in {show_place(place)}"
+                yield show_place(place)
 
 
 def describe_requirements(suite: Suite, evals: Evals) -> list[Doc]:
@@ -12638,8 +12725,6 @@ def loaded_case(case: Json, folder: Path) -> Json:
         case["tags"] = []  # it counts for no requirement
     if "variable_files" in case and fits(case, VARIABLE_FILES_FORMAT):
         for name, file in case.pop("variable_files").items():
-            if not stays_within(folder, file):
-                raise LabError(f"variable_files: {file} is outside the suite's folder; move it in")
             case.setdefault("variables", {})[name] = read_text(file_beside(folder, file))
     return case
 
@@ -12699,6 +12784,8 @@ def compute(job: Job) -> Doc:
         judge.if_unread = False
         if bool(RECIPES[command](job).verdict.reasons) != bool(verdict.reasons):
             raise judge.error_for_unread_answers()
+    if runner.log:
+        details["replies"] = " ".join(sorted(map(digest_of_reply, runner.log.used.values())))
     if sent := only(options, *SPELLED_OPTIONS):
         details["options_as_sent"] = to_json(sent)  # hashes depend on how these are spelled
     if shared := shared_texts_of(evals.values()):
@@ -12744,8 +12831,6 @@ def extras_of(command: str, suite: Suite, judge: Judge, evals: Evals) -> Doc:
             f"The server read {tokens} tokens of a prompt of {words} words, so it may have cut it. "
             "Raise its context length: in Ollama, OLLAMA_CONTEXT_LENGTH."
         )
-    if judge.log:
-        extras["warnings"] += request_warnings(judge.log, len(suite["cases"]))
     if command in ("run", "release", "rollback"):
         extras["by_tag"] = scores_by_tag(suite, list(evals.values())[-1])
     judged = {row.case for each in evals.values() for row in each.rows if row.judged}
@@ -12758,26 +12843,6 @@ def extras_of(command: str, suite: Suite, judge: Judge, evals: Evals) -> Doc:
                 'favour its own replies. Give the suite a "judge" with a "model" of its own.'
             )
     return {key: value for key, value in extras.items() if value}
-
-
-ALL_CALLS_FAILED = "The server answered every call"
-
-
-def request_warnings(log: ReplyLog, cases: int) -> Iterator[str]:
-    """Warn if every call of a spec got an error, since the request is then the likely cause.
-
-    A canary may try only one case of many, and one error says nothing about the others.
-    """
-    by_spec = defaultdict(list)
-    for line in log.used.values():
-        by_spec[as_text(line.get("spec"))].append(line.get("error", ""))
-    for spec, errors in sorted(by_spec.items()):
-        if all(errors) and (len(errors) > 1 or cases == 1):
-            yield (
-                f"{ALL_CALLS_FAILED} of {spec} with an error, so the cause is probably the "
-                "request, and not the cases. Errors are recorded too, so if you change the server, "
-                f"use `run --fresh`. One of them was: {example_of(errors)}"
-            )
 
 
 ####################################################################################################
@@ -13121,7 +13186,10 @@ def runner_as_recorded(given: Doc, suite: Suite, python: PythonChecks, replies: 
     )
     if given.get("simulated"):
         return runner
-    log = ReplyLog(replies, render_messages, earlier_forms=as_earlier_versions_sent)
+    named = as_text(given.get("replies")).split() if "replies" in given else []
+    log = ReplyLog(
+        replies, render_messages, earlier_forms=as_earlier_versions_sent, preferred=named
+    )
     return runner._replace(model=log.model(given["model"]), name=given["model"], log=log)
 
 
@@ -14055,9 +14123,9 @@ def roster_cells(book: Gradebook) -> list[list[str]]:
     ]
 
 
-def our_headings(book: Gradebook) -> list[str]:
+def our_headings(roster: Roster | None) -> list[str]:
     """Name our columns. If the roster already uses a name, ours gets the prefix "lab_"."""
-    taken = book.roster.headings if book.roster else []
+    taken = roster.headings if roster else []
     return [f"lab_{key}" if key in taken else key for key in GRADEBOOK_KEYS]
 
 
@@ -15777,15 +15845,23 @@ def render_results(suite: Suite, evidence: Doc, with_text: bool) -> str:
         for name, graded in results.evals.items()
         for row in graded.rows
     ]
-    keys = ["spec", "case", "passed", "failures", "tags"]
-    if with_text:
-        keys += ["input", "reply"]
-    return BYTE_ORDER_MARK + csv_text(keys, rows, "\r\n")
+    return BYTE_ORDER_MARK + csv_text(result_columns(with_text), rows, "\r\n")
+
+
+def result_columns(with_text: bool) -> list[str]:
+    return [
+        "spec",
+        "case",
+        "passed",
+        "failures",
+        "tags",
+        *(["input", "reply"] if with_text else []),
+    ]
 
 
 def render_gradebook(book: Gradebook) -> str:
     """Write the gradebook. The cells of a roster go back as they came, for its platform to read."""
-    ours: list[list[Json]] = [our_headings(book)]
+    ours: list[list[Json]] = [our_headings(book.roster)]
     for row in gradebook_rows(book):
         capped = {**row, "same_work_as": first_few(row["same_work_as"])}
         ours.append([csv_cell(capped[key]) for key in GRADEBOOK_KEYS])
@@ -15796,7 +15872,7 @@ def render_gradebook(book: Gradebook) -> str:
 def gradebook_json(book: Gradebook) -> str:
     """Write the gradebook as a list of objects."""
     headings, *theirs = roster_cells(book)
-    keys = headings + our_headings(book)
+    keys = headings + our_headings(book.roster)
     rows = zip(theirs, gradebook_rows(book), strict=True)
     return json_text([dict(zip(keys, [*cells, *row.values()], strict=True)) for cells, row in rows])
 
@@ -15931,9 +16007,8 @@ def cmd_verify(args: Args) -> int:
                 print(json.dumps(vars(examine(Found(*each), inputs))), flush=True)
             return APPROVED
         roster = read_roster(Path(args.roster)) if args.roster else None
-        is_roster = args.csv and roster and Path(args.csv).resolve() == Path(args.roster).resolve()
-        if is_roster or (args.csv and not may_replace(Path(args.csv), b"same_work_as")):
-            raise LabError(f"--csv {args.csv}: that could overwrite your data; use a new .csv name")
+        if args.csv:
+            require_own_gradebook(Path(args.csv), args.roster, roster)
         book, is_class = verify_files(args, inputs, roster)
     if args.csv:
         write_files({Path(args.csv): render_gradebook(book)})
@@ -15948,6 +16023,14 @@ def cmd_verify(args: Args) -> int:
         if is_class:
             print(render_text(class_tables(book)))
     return verify_exit_code(book)
+
+
+def require_own_gradebook(path: Path, roster_name: str | None, roster: Roster | None) -> None:
+    if roster_name and path.resolve() == Path(roster_name).resolve():
+        raise not_ours(path, "this is the roster")
+    theirs = roster.headings if roster else []
+    people = [person.cells for person in roster.people] if roster else []
+    require_own_csv(path, [theirs + our_headings(roster), *people], len(theirs))
 
 
 def verify_exit_code(book: Gradebook) -> int:
@@ -16219,15 +16302,7 @@ def run_some_cases(args: Args) -> int:
         runner=job.runner._replace(keep_text=True),
     )
     evidence = make_evidence(out, job)
-    evidence["warnings"] = [  # these cases may have been chosen because they failed
-        each for each in evidence.get("warnings", []) if not each.startswith(ALL_CALLS_FAILED)
-    ]
     results = Results(evidence)
-    if args.fresh:
-        tell(
-            "Warning: the new replies have replaced the recorded ones, so `verify` may no longer "
-            "reproduce earlier evidence. Run the whole suite again before you verify."
-        )
     if args.csv:
         write_files({Path(args.csv): render_results(suite, evidence, args.keep_text)})
     if args.json:
@@ -16307,6 +16382,7 @@ def cmd_release(args: Args) -> int:
         if not open_ledger(path).standing:
             state = "had no promotion" if path.exists() else "did not exist"
             out.notes.append(f"The ledger {path} {state}, so this is a first release.")
+        promotion_path(out)  # a file that is in its way is refused before any call
         while not try_to_release(out, job, spec):
             tell("Another release was recorded meanwhile, so the candidate is compared with that.")
     return out.show()
@@ -16393,23 +16469,49 @@ def require_a_real_model(promotion: Entry, today: Who, suite: Suite) -> None:
 def write_and_record(out: Outputs, evidence: Doc, line: Doc) -> bool:
     """Write the evidence and record the decision. Return False if the ledger changed meanwhile."""
     path = ledger_of(out.args)
-    with locked(path):
+    with locked_beside(path):
         if open_ledger(path).head != line["after"]:
             return False
+        copy = promotion_path(out)
         out.write(evidence)
         line = {**line, **only(evidence, "reasons", "suite_id", "suite_hash")}
         record_decision(out.args, line, APPROVED if evidence["approved"] else REFUSED)
+        if evidence["approved"]:
+            keep_promotion(copy, out.texts[out.folder / "evidence.json"])
     return True
 
 
+def promotion_path(out: Outputs) -> Path:
+    """Name the file for the next promotion's evidence, after its line in the ledger."""
+    number = 1 + sum(1 for _ in lines_of(ledger_of(out.args), 0))
+    path = out.folder / f"promotion-{number}.json"
+    require_own_file(path, "evidence.json")
+    return path
+
+
+def keep_promotion(path: Path, text: str) -> None:
+    """Write a promotion's evidence. That of another ledger stays, under a longer name."""
+    if path.is_file() and (other := path.read_bytes()) != utf8(text):
+        path.replace(path.with_suffix(f".{hashlib.sha256(other).hexdigest()[:8]}.json"))
+    write_files({path: text})
+
+
 def record_decision(args: Args, line: Doc, exit_code: int) -> None:
-    """Add a line to the ledger, whose lock the caller holds."""
+    """Replace the ledger, in one step, by one that has a further line. The caller has its lock."""
     path = ledger_of(args)
-    line = {"at": datetime.now(timezone.utc).isoformat(timespec="seconds"), **line}
+    when = datetime.now(timezone.utc).isoformat(timespec="seconds")
+    added = json_line(path, {"at": when, **line})
+    require(parse_named(added.decode(), path), ENTRY_FORMAT, str(path))
+    earlier = b""
+    if path.exists():
+        with path.open("r+b") as file:  # so that a ledger which is read-only stays as it is
+            earlier = file.read()
+    if earlier[-1:] not in b"\r\n":
+        earlier += b"\n"
     try:
-        append_line(path, line)
-    finally:  # once the line is written the job is done, whatever goes wrong after that
-        if path.read_bytes().endswith(utf8(to_json(line)) + b"\n"):
+        write_files({path.resolve(): earlier + added})
+    finally:  # once the line is there the job is done, whatever goes wrong after that
+        if path.exists() and path.stat().st_size == len(earlier + added):
             args.recorded_exit = exit_code
     tell(f"{path}: recorded: {line['decision']} {line['prompt_id']}")
 
@@ -16442,14 +16544,13 @@ def cmd_rollback(args: Args) -> int:
                 "rollback" if any(vet_folder_name(suite_id, ())) else suite_id
             )
         out.write(evidence)
-    args.recorded_exit = APPROVED if evidence["approved"] else REFUSED
     return out.show()
 
 
 def record_rollback(args: Args) -> tuple[Entry, Entry, Doc]:
     """Make the previous release active. Return it, the undone one, and the evidence's options."""
     path = ledger_of(args)
-    with locked(path) if path.exists() else nullcontext():
+    with locked_beside(path) if path.exists() else nullcontext():
         ledger = open_ledger(path)
         if len(ledger.standing) < 2:
             raise LabError(
@@ -16651,6 +16752,17 @@ def ledger_of(args: Args) -> Path:
 # ==================================================================================================
 
 
+# How each of the lab's files starts, in every version. The course's printed script has the first.
+OWN_STARTS = {
+    "evidence.json": r'\{\s*("format": 1,\s*)?"lab_version": "[\d.]+",\s*"(tokenizer|command)"',
+    "report.html": r'<!doctype html><html lang="en"><meta charset="utf-8">\s*'
+    r"<title>[A-Z][A-Z ,]+: .*</title>\s*<meta name=",
+    "scores.csv": r"spec,input,(passed|valid_strict[\w,]*),simulated\r?\n",
+    "junit": r'<\?xml [^>]*>\s*<testsuites( time="0")?>\s*(</testsuites>|'
+    r'<testsuite name="[^"]*" tests="\d+" failures="\d+" errors="0" skipped="\d+"( time="0")?>)',
+}
+
+
 class Outputs:
     """The evidence and reports of one command. If it fails, old and new files are removed."""
 
@@ -16703,15 +16815,13 @@ class Outputs:
         return files
 
     def refuse_to_overwrite_data(self) -> None:
-        """No output may be an input, however the system spells the two names."""
+        """An output may replace only the lab's own file, and may never be an input."""
         args = self.args
-        if (junit := args.junit) and not may_replace(Path(junit), b"<testsuite"):
-            raise LabError(f"--junit {junit}: that could overwrite your data; use a new .xml name")
-        if args.csv and not may_replace(Path(args.csv), b"spec,case,passed,failures,tags"):
-            raise LabError(f"--csv {args.csv}: that could overwrite your data; use a new .csv name")
-        scores = self.folder / "scores.csv"
-        if scores in self.files() and not may_replace(scores, b"simulated"):
-            raise LabError(f"{scores}: that would overwrite your data; use another --out")
+        for path, render in self.files().items():
+            if path == Path(args.csv or ""):
+                require_own_csv(path, [result_columns(args.keep_text)])
+            else:
+                require_own_file(path, "junit" if render is render_junit else path.name)
         seen = set()
         for path in [*self.files(), args.suite, args.ledger, args.replies, args.since]:
             spelling = path and os.path.realpath(path).lower()
@@ -16747,6 +16857,8 @@ class Outputs:
 
     def show(self) -> int:
         """Print the summary of what was written, and return the exit code."""
+        exit_code = APPROVED if self.evidence["approved"] else REFUSED
+        self.args.recorded_exit = exit_code  # it agrees with the evidence, even if printing fails
         if self.args.json:
             print(self.texts[self.folder / "evidence.json"], end="")
             for note in self.notes:
@@ -16756,7 +16868,7 @@ class Outputs:
             print(render_summary(self.report._replace(next_steps=steps), self.notes))
             print(printable(f"report={self.folder / 'report.html'}"))
             print(printable(f"evidence={self.folder / 'evidence.json'}"))
-        return APPROVED if self.evidence["approved"] else REFUSED
+        return exit_code
 
 
 def ready_to_paste(step: str, args: Args) -> str:
@@ -16769,7 +16881,7 @@ def ready_to_paste(step: str, args: Args) -> str:
     if "regress SUITE" not in step:
         for name in ("endpoint", "model", "key_header", "request", "replies", "checks", "out"):
             if value := vars(args).get(name):
-                words += [f"--{name.replace('_', '-')}", value]
+                words += [f"--{name.replace('_', '-')}", without_query(value)]
     if "`run SUITE" in step:  # else the suite's last spec would decide
         for spec in [args.candidate] if args.command == "release" else vars(args).get("spec") or []:
             words += ["--spec", spec]
@@ -16790,16 +16902,65 @@ def guess_output_folder(suite: str) -> Path | None:
     return None if any(vet_folder_name(name, ())) else OUTPUT / name
 
 
-def may_replace(path: Path, mark: bytes) -> bool:
-    """Say whether a report may go to a path: no data is there, or it starts as such a report."""
+def require_own_file(path: Path, kind: str) -> None:
+    """Refuse to go on if a file that the lab did not write lies at an output's path."""
+    if kind == "junit":
+        require_report_name(path)
+    if path.is_file():
+        with path.open("rb") as file:
+            start = file.read(HEAD).decode("utf-8-sig", "replace")
+        if start and not re.match(OWN_STARTS[kind], start):
+            raise not_ours(path, "the lab did not write this file")
+
+
+def require_own_csv(path: Path, new_lines: Sequence[Sequence[str]], given: int = 0) -> None:
+    """Refuse to replace a CSV file that the lab did not write, or to which somebody has added.
+
+    `new_lines` has the new file's header. For a gradebook it also has the roster's rows, which fill
+    the first `given` columns.
+    """
+    require_report_name(path)
+    if not path.is_file() or not path.stat().st_size:
+        return
+    headings, *new_rows = new_lines
+    old_lines: list[list[str]] = []
+    with suppress(LabError):  # then it is not a CSV file in UTF-8
+        text = read_text(path)
+        separator = max(SEPARATORS, key=text.partition("\n")[0].count)
+        old_lines = [cells for _, cells in split_rows(text, separator, path, is_spaced=False)]
+    if not old_lines or not set(headings[given : given + 3]).issubset(old_lines[0]):
+        raise not_ours(path, "the lab did not write this file")
+    old_rows = [
+        dict(itertools.zip_longest(old_lines[0], row, fillvalue="")) for row in old_lines[1:]
+    ]
+    lost = [name for name in old_lines[0] if name and name not in headings]
+    if "" not in headings and any(row.get("") for row in old_rows):
+        lost.append("a column with no heading")
+    lost += columns_left_blank(
+        old_rows, [dict(zip(headings[:given], row, strict=False)) for row in new_rows]
+    )
+    if lost:
+        raise not_ours(path, f"the new file would lose what it has under {first_few(unique(lost))}")
+
+
+def columns_left_blank(old_rows: list[Doc], new_rows: list[Doc]) -> Iterator[str]:
+    """Name the columns in which a person's cell was filled, and would be blank in the new file."""
+    cells = Counter(cell for row in new_rows for cell in row.items() if cell[1])
+    owners = {cell: row for row in new_rows for cell in row.items() if cells[cell] == 1}
+    anybody = dict(cells.keys())  # stands for a person whom no cell tells apart
+    for old in old_rows if new_rows else []:
+        new = next((owners[cell] for cell in old.items() if cell in owners), anybody)
+        yield from (name for name in new_rows[0] if old.get(name, "").strip() and not new.get(name))
+
+
+def require_report_name(path: Path) -> None:
+    """A report never takes a name that a suite, evidence or a ledger could have."""
     if path.name.lower().rstrip(". ").endswith((".json", ".jsonl")):
-        return False
-    if not path.is_file():
-        return True
-    with path.open("rb") as file:
-        # Two lines hold a CSV header, or an XML declaration and the first tag.
-        start = file.readline(HEAD) + file.readline(HEAD)
-    return not start or mark in start
+        raise not_ours(path, "that name is for data, and not for a report")
+
+
+def not_ours(path: Path, why: str) -> LabError:
+    return LabError(f"{path}: {why}, so it is not written; use another name, or another --out")
 
 
 # ==================================================================================================
@@ -17249,7 +17410,7 @@ class Parser(argparse.ArgumentParser):
     """argparse exits 2 on a typo. Here 2 means that a gate said no, so a typo is an error."""
 
     def error(self, message: str) -> NoReturn:
-        raise LabError(f"{self.prog}: {message}; see --help")
+        raise LabError(f"{self.prog}: {without_query(message)}; see --help")
 
 
 def parse_arguments(argv: Sequence[str] | None, args: Args) -> Args:
@@ -17290,31 +17451,12 @@ def parse_arguments(argv: Sequence[str] | None, args: Args) -> Args:
     return args
 
 
-def discard_after_a_typo(argv: Sequence[str] | None) -> None:
-    """After a wrong command line, remove the old evidence that the command would have replaced."""
-    loose = Parser(add_help=False, allow_abbrev=False)
-    for flag, form in ARGUMENTS.items():
-        if flag.startswith("--") and ":" not in flag:
-            loose.add_argument(flag, **(form if "action" in form else {"nargs": "?"}))
-    args, rest = loose.parse_known_args(argv)
-    args.command, *words = [word for word in rest if not word.startswith("-")] or [""]
-    args.suite = next((word for word in words if guess_output_folder(word)), None)
-    if args.command in ("prove", *RECIPES) and (args.command != "release" or len(words) > 1):
-        built_in = {"campaign": "security", "fragility": "invoice"}.get(args.command, "")
-        folder = OUTPUT if args.command == "prove" else guess_output_folder(args.suite or built_in)
-        Outputs(args, folder).discard()
-
-
 def dispatch(argv: Sequence[str] | None, args: Args, undo: ExitStack) -> int:
     """Find the command and run it. `undo` later restores the process settings changed here."""
     try:
         parse_arguments(argv, args)
     except SystemExit:  # --help or --version has been printed
         return APPROVED
-    except LabError:
-        with suppress(LabError, OSError):  # the error about the typo is more useful
-            discard_after_a_typo(argv)
-        raise
     undo.callback(setattr, sys, "path", list(sys.path))  # a file of checks adds its folder
     undo.callback(gc.set_threshold, *gc.get_threshold())
     gc.set_threshold(500_000)  # a suite is many long-lived objects, so collect garbage rarely
@@ -17360,7 +17502,7 @@ def describe_bug(error: BaseException) -> str:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command and return its exit code: 0 approved, 2 refused, 1 could not do the job."""
-    args = Args(recorded_exit=None)  # the exit code of a decision, once it is in the ledger
+    args = Args(recorded_exit=None)  # the exit code of a decision, once that is on the disk
     try:
         with ExitStack() as undo:
             code = dispatch(argv, args, undo)
@@ -17370,8 +17512,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         if isinstance(error, MemoryError):
             error.__traceback__ = error.__context__ = None  # their frames hold that memory
         lines = explain_failure(error)
-    if args.recorded_exit is not None:
-        lines.append("Even so, the decision was recorded in the ledger.")
+    if lines and args.recorded_exit is not None:
+        lines.append(
+            "Even so, the job's decision was recorded, and the exit code is that decision's."
+        )
     with suppress(OSError):
         for line in lines:
             tell(line)
