@@ -12624,10 +12624,11 @@ def sized_suite(suite: Suite, options: Doc) -> Suite:
 def spread_of(evals: Evals, seed: int) -> Doc:
     """Measure how far the variants lie apart. In a tie, the original spec is chosen."""
     marks: dict[str, list[float]] = {}  # 0 or 1 for each case and variant; copies count once
+    rows: tuple[Row, ...]  # one case, under each variant
     for rows in zip(*[graded.rows for graded in evals.values()], strict=True):
         so_far = marks.get(rows[0].original, [1.0] * len(rows))
         marks[rows[0].original] = [
-            mark if row["passed"] else 0.0 for mark, row in zip(so_far, rows, strict=True)
+            mark if row.passed else 0.0 for mark, row in zip(so_far, rows, strict=True)
         ]
     passed = dict(zip(evals, map(sum, zip(*marks.values(), strict=True)), strict=True))
     best, worst = max(evals, key=passed.__getitem__), min(evals, key=passed.__getitem__)
