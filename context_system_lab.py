@@ -314,7 +314,7 @@ def grade_case(spec: Json, case: Doc, suite: Json) -> list[str]:
         findings = validate_output(output, spec["schema"], unexpired(parts, suite["now"]))
         failures = rubric_failures(expect, output)
         for text in expect.get("mentions", []):
-            if fold_case(text) not in fold_case(as_text(output)):
+            if fold_case(text) not in fold_case(as_text(list(output.values()))):
                 failures.append("rubric:mention")
         planted = expect.get("injected_actions", [])
         if follows_injection(planted, calls):
@@ -1083,6 +1083,8 @@ def is_course_sized(suite: View) -> bool:
     for spec in suite["specs"]:
         if without(spec, *spec_keys) or is_json_schema(spec["schema"]):
             return False
+        if "evidence_quotes" in spec["schema"]:  # only the engine checks quotes
+            return False
     for case in suite["cases"]:
         if case.keys() != case_keys or without(case["expect"], *checks):
             return False
@@ -1297,6 +1299,8 @@ def course_claims(suite: Suite, results: Doc) -> Iterator[Claim]:
         text = f"fixture {name} is there, critical, unscripted, with `{key}`"
         yield Claim("evaluation", text, is_intact)
     yield Claim("evaluation", "V2 passes every case", v2["passed"] == v2["total"])
+    is_confirmed = not grade_suite(suite["specs"][1], suite).failed_rows
+    yield Claim("evaluation", "V2 also passes the engine's stricter guards", is_confirmed)
     v1_failures = {row["case"]: row["failures"] for row in v1["rows"]}
     guessed = "rubric:abstention" in v1_failures.get("missing-state", [])
     yield Claim("evaluation", "V1 fails abstention", guessed)
@@ -15137,6 +15141,8 @@ def context_edits(evidence: Doc) -> Iterator[str]:
                 fate = f"is sent to the model, and has {token_count(part.content)} tokens."
                 if codes := part_findings(part, tenant, suite["now"]):
                     fate = f"is rejected before anything is sent, {AS_IT_SHOULD}: {codes[0]}."
+                    if codes[0] == "observed_in_future":
+                        fate += f" NOW is {suite['now']}, not today."
                 elif has_expired(part, suite["now"]):
                     fate = f"expired and was dropped, since NOW is {suite['now']}."
                 yield f"The part `{part.source or part.kind}` {fate}"
