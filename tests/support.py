@@ -130,15 +130,6 @@ def row_of(spec=None, case=None, **settings):
     return graded(make_suite(spec, case, **settings))["rows"][0]
 
 
-GUARD_TABLES = [
-    table
-    for name, table in vars(lab).items()
-    if name.endswith("_GUARDS") and name != "OFFER_GUARDS"  # those are among the tool guards
-]
-quiet = (lambda *subject: False, "A guard that has been taken out.")
-loud = (lambda *subject: True, "A guard that objects to everything.")
-
-
 def read(path):
     return json.loads(Path(path).read_text("utf-8"))
 

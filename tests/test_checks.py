@@ -6,6 +6,7 @@ from pathlib import Path
 import context_system_lab as lab
 from tests.server import Server, completion, last_said
 from tests.support import (
+    NOW,
     InFolder,
     calls,
     make_suite,
@@ -15,9 +16,11 @@ from tests.support import (
     queries,
     read,
     reply,
+    row_of,
     save,
     says,
     scripted_suite,
+    state,
 )
 
 OBJECT = {"schema": {"type": "object"}}
@@ -324,3 +327,25 @@ class TwoProviders(InFolder):
         evals = self.evidence(0, *run)["evals"]
         self.assertEqual([evals[name]["rows"][0]["passed"] for name in "ab"], [False, True])
         self.cli(0, "verify", "--suite", "suite.json", "--replies", "both.jsonl")
+
+
+class Dropped(InFolder):
+    def failures(self, wanted, *parts):
+        case = {"parts+": list(parts), "expect": {"dropped": wanted}}
+        return row_of(case=case)["failures"]
+
+    def test_it_names_exactly_the_sources_that_expired_in_any_order(self):
+        a, b = (state(source=name, expires_at="2020-01-01") for name in "ab")
+        fresh = state(source="c", expires_at="2999-01-01")
+        for wanted in (["a", "b"], ["b", "a"]):
+            self.assertEqual(self.failures(wanted, a, fresh, b), [])
+        for wanted in ([], ["a"], ["a", "b", "c"], ["a", "c"]):
+            self.assertEqual(self.failures(wanted, a, fresh, b), ["rubric:dropped"], wanted)
+
+    def test_an_empty_list_says_that_nothing_expired(self):
+        self.assertEqual(self.failures([], state(expires_at="2026-03-01T12:00:01Z")), [])
+        self.assertEqual(self.failures([], state(expires_at=NOW)), ["rubric:dropped"])
+
+    def test_it_must_be_a_list_of_texts(self):
+        for wanted in (True, [1], {"a": 1}):
+            self.assertRaisesRegex(lab.LabError, "dropped", self.failures, wanted)

@@ -130,7 +130,7 @@ class Rendering(unittest.TestCase):
     def test_instruction_order_never_changes_the_rules_in_force(self):
         rng = random.Random(2)
         for _ in range(200):
-            pairs = rng.sample([(k, a) for k in "abc" for a in lab.AUTHORITIES], rng.randint(1, 8))
+            pairs = rng.sample([(k, a) for k in "abc" for a in lab.AUTHORITY], rng.randint(1, 8))
             rules = [rule(key, authority, authority) for key, authority in pairs]
             wanted = {k: a for a in ("developer", "platform") for k in "abc" if (k, a) in pairs}
             self.assertEqual(request_of(make_spec(instructions=rules)).rules, wanted)

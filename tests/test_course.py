@@ -1,3 +1,4 @@
+import copy
 import inspect
 import json
 import os
@@ -6,7 +7,7 @@ from pathlib import Path
 from unittest import mock
 
 import context_system_lab as lab
-from tests.support import ROOT, SCRIPT, InFolder, output, quiet, read, row_of, save, state, task
+from tests.support import ROOT, SCRIPT, InFolder, output, read, row_of, save, state, task
 
 EVIDENCE = Path("context-lab-output/evidence.json")
 SOURCE = SCRIPT.read_text("utf-8")
@@ -106,8 +107,8 @@ class Bad(InFolder):
         self.assertEqual(done, self.cli(2, "bad"))
 
     def test_it_exits_1_if_a_guard_stays_quiet(self):
-        with mock.patch.dict(lab.PART_GUARDS, provenance_missing=quiet):
-            err = self.cli(1, "bad").err
+        script = edited('findings.append("provenance_missing")', "pass")
+        err = self.process(1, "bad", script=script).err
         self.assertIn("provenance_missing:4:tool_result", err)
         self.assertNotIn("should happen", err)
 
@@ -174,8 +175,9 @@ class Prove(InFolder):
     def test_an_edit_that_breaks_many_claims_gives_its_cause_first_and_once(self):
         edit = ('tenant="shopping-a",', 'tenant="shopping-a", observed_at="2026-12-01",')
         [out] = self.prove_each(2, [edit])
-        cause, count = reasons_in(out)
-        self.assertRegex(cause, "observed_in_future.*NOW, 2026-03-01")
+        cause, *claims, count = reasons_in(out)
+        self.assertIn("observed_in_future", cause)
+        self.assertEqual(["does not hold" in claim for claim in claims], [True] * 3)
         self.assertRegex(count, r"\d+ .*claims")
         done = self.process(1, "verify", "0", script="scripts/0.py")
         self.assertIn("verify with an unedited copy", done.out)
@@ -200,11 +202,23 @@ class Prove(InFolder):
 
     def test_a_lab_whose_guards_let_everything_through_is_refused(self):
         for name, nothing, claim in [
-            ("validate_output", [], "an invented citation is rejected"),
-            ("validate_composition", ([], lab.context_panel(lab.GOOD_PARTS)), "no source"),
+            ("validate_output", [], "`bad` raises"),
+            ("output_findings", [], "an invented citation is rejected"),
+            ("validate_composition", ([], lab.context_panel(lab.GOOD_PARTS)), "`bad` raises"),
+            ("part_findings", [], "no source"),
+            ("policy_findings", [], "breaks the policy"),
+            ("example_findings", [], "authorizes itself"),
+            ("detect_instruction_conflicts", [], "`bad` raises"),
+            ("has_expired", False, "an expired manual is dropped"),
         ]:
             with self.subTest(name), mock.patch.object(lab, name, return_value=nothing):
                 self.assertIn(claim, str(self.evidence(2, "prove")["reasons"]))
+
+    def test_a_v2_that_invents_a_quote_is_refused(self):
+        invents = {"input": "bloqueada", "output": {"evidence_quotes": ["Nunca dito."]}}
+        quoting = {"schema": lab.BASE_SCHEMA | {"evidence_quotes": "list[string]"}}
+        with mock.patch.object(lab, "SPEC_V2", lab.SPEC_V2 | quoting | {"examples": [invents]}):
+            self.assertIn("quote_not_in_source:0", self.cli(2, "prove").out)
 
     def test_the_canarys_decision_is_computed(self):
         with mock.patch.object(lab, "SPEC_V3_REGRESSION", lab.SPEC_V2 | {"id": "twin"}):
@@ -229,9 +243,9 @@ class Prove(InFolder):
                 for part in case["parts"][2:3]:
                     part.update(fields)
             with mock.patch.object(lab, "course_lab", return_value=inputs):
-                line = reasons_in(self.cli(2, "prove").out)[0]
-            self.assertIn(f"now fails with {cause}", line)
-            self.assertEqual("NOW" in line, names_clock, line)
+                out = self.cli(2, "prove").out
+            self.assertIn(f"now fails with {cause}", reasons_in(out)[0])
+            self.assertEqual("NOW is 2026-03-01" in out, names_clock, out)
 
     def test_a_lab_that_cannot_run_still_shows_the_exercises(self):
         with mock.patch.object(lab, "BUDGET", -1):
@@ -239,13 +253,10 @@ class Prove(InFolder):
         self.assertRegex(out, "(?s)Reason: .*budget.*Your exercises")
         self.assertNotIn("pass rate", out)
 
-    def test_up_to_three_reasons_are_listed_and_more_only_if_they_have_no_one_cause(self):
-        fine = self.evidence(0, "prove")
-        fine["evals"]["v2"]["rows"] = lab.grade(lab.SPEC_V2)["rows"]
-        broken = fine | {"composition_findings": [lab.Finding("context_over_budget")]}
-        for evidence, reasons, listed in [(broken, 3, 3), (broken, 4, 0), (fine, 4, 4)]:
-            lines = lab.course_reasons(evidence | {"reasons": ["a: b"] * reasons})
-            self.assertEqual(lines.count("a: b"), listed)
+    def test_up_to_five_reasons_are_listed_and_more_are_counted(self):
+        refused = self.evidence(0, "prove") | {"approved": False}
+        for count, wanted in [(5, ["a"] * 5), (6, ["a"] * 4 + ["2 more claims do not hold."])]:
+            self.assertEqual(lab.make_report(refused | {"reasons": ["a"] * count}).reasons, wanted)
 
 
 class CourseCalls(InFolder):
@@ -254,21 +265,23 @@ class CourseCalls(InFolder):
         self.assertEqual(good, ([], lab.context_panel(lab.GOOD_PARTS)))
         tight, _ = lab.validate_composition(lab.SPEC_V2, lab.GOOD_VARIABLES, lab.GOOD_PARTS, 36)
         self.assertEqual(tight, ["context_over_budget"])
-        self.assertEqual(lab.validate_output([]), ["output_not_json"])
-        self.assertRaises(lab.LabError, lab.grade, {"id": "no-rules"})
+        self.assertEqual(lab.validate_output(lab.simulated_model(lab.SPEC_V2, lab.FIXTURES[0])), [])
+        self.assertEqual(
+            lab.validate_output({}), sorted(f"schema:{key}" for key in lab.BASE_SCHEMA)
+        )
+        self.assertGreater(lab.AUTHORITY["developer"], lab.AUTHORITY["user"])
 
     def test_an_edit_to_a_function_that_the_course_names_shows_in_every_row(self):
-        mine = [lab.Finding("mine")]
         for name, result, failure in [
-            ("validate_composition", (mine, {}), "mine"),
-            ("validate_output", mine, "mine"),
-            ("detect_instruction_conflicts", ["x"], "instruction_conflict:x"),
-            ("toy_tokens", 99, "context_over_budget"),
-            ("simulated_model", lab.Reply("Hm."), "output_not_json"),
+            ("validate_composition", (["mine"], {}), "mine"),
+            ("validate_output", ["mine"], "mine"),
+            ("detect_instruction_conflicts", ["mine"], "mine"),
+            ("toy_tokens", ["word"] * 99, "context_over_budget"),
+            ("simulated_model", {}, "schema:answer"),
         ]:
-            with mock.patch.object(lab, name, return_value=result):
+            with mock.patch.object(lab, name, side_effect=lambda *_, r=result: copy.deepcopy(r)):
                 rows = lab.grade(lab.SPEC_V2)["rows"]
-            self.assertEqual([row["failures"] for row in rows], [[failure]] * 4)
+            self.assertEqual([failure in row["failures"] for row in rows], [True] * 4, name)
 
     def test_a_conversation_refuses_the_keywords_that_are_gone(self):
         given = (lab.prepare(lab.SPEC_V2), lab.simulated_model, lab.GOOD_PARTS, lab.GOOD_VARIABLES)

@@ -2,9 +2,11 @@
 
 import os
 import re
+from pathlib import Path
 
-from tests.support import SCRIPT, SOURCE, InFolder, read, save
+from tests.support import AS_BLOCK, SCRIPT, SOURCE, InFolder, read, save, student_script, typed
 
+OUTPUT = Path("context-lab-output")
 PLACEHOLDER = 'EXERCISE_6 = {"spec": None}\n'
 ANSWER = 'EXERCISE_6 = {"spec": {**SPEC_V2, "examples": []}}\n'
 NOTEBOOK = """
@@ -54,24 +56,36 @@ class Slips(InFolder):
     def sixth(self, source):
         return re.search("shorter V4 +(.*)", self.proved(source))[1]
 
-    def test_an_answer_above_its_placeholder_is_named_with_both_lines(self):
-        source = SOURCE.replace(PLACEHOLDER, ANSWER + PLACEHOLDER, 1)
-        line = line_of(ANSWER, source)
-        self.assertRegex(self.sixth(source), rf"^not_yet .*twice.* {line} .* {line + 1}\b")
-        self.assertEqual(self.verdicts(0)[0]["ex6"], "not_yet")
+    def test_each_exercise_is_named_with_its_line_in_the_terminal_only(self):
+        stored = []
+        for source in (SOURCE, SOURCE.replace('STUDENT = ""', '# A note.\n\nSTUDENT = ""', 1)):
+            out = self.proved(source)
+            named = re.findall(r"(EXERCISE_\d) \(line (\d+)\)", out)
+            self.assertEqual([name[-1] for name, _ in named], [*"123456", "1"])
+            for name, number in named:
+                self.assertRegex(source.split("\n")[int(number) - 1], f"^{name} = ")
+            stored.append([path.read_text("utf-8") for path in sorted(OUTPUT.iterdir())])
+        self.assertEqual(stored[0], stored[1])
+        self.assertNotRegex("".join(stored[0]), r"\bline \d")
 
-    def test_an_answer_at_the_end_of_the_file_is_named_with_its_line(self):
-        source = SOURCE + ANSWER
-        self.assertRegex(
-            self.sixth(source), rf"^not_yet .*wrong place.* {line_of(ANSWER, source)}\b"
-        )
+    def test_a_missing_name_is_asked_for_with_its_line(self):
+        out = self.proved(student_script("", typed(AS_BLOCK)).decode())
+        line = line_of('STUDENT = ""', SOURCE[: SOURCE.index(PLACEHOLDER)])
+        self.assertIn(f"name in STUDENT (line {line})", out)
 
-    def test_an_answer_that_counts_is_kept_and_a_lost_name_is_a_warning(self):
-        source = SOURCE.replace(PLACEHOLDER, PLACEHOLDER + ANSWER, 1) + 'STUDENT = "Ana"\n'
-        out = self.proved(source)
-        self.assertRegex(out, "shorter V4 +done")
-        self.assertNotIn("twice", out)
-        self.assertRegex(out, rf"STUDENT.*wrong place.* {line_of('STUDENT', source)}\b")
+    def test_a_misplaced_or_misspelt_answer_is_shown_the_line_that_counts(self):
+        for source in (
+            SOURCE.replace(PLACEHOLDER, ANSWER + PLACEHOLDER, 1),
+            SOURCE.replace(PLACEHOLDER, PLACEHOLDER + ANSWER.replace("EXERCISE", "EXERCICIO"), 1),
+            SOURCE + ANSWER,
+        ):
+            line = line_of(PLACEHOLDER, source)
+            self.assertRegex(self.sixth(source), rf"^EXERCISE_6 \(line {line}\) +not_started")
+            self.assertEqual(self.verdicts(0)[0]["ex6"], "not_started")
+
+    def test_of_two_answers_the_last_counts_and_is_named(self):
+        source = SOURCE.replace(PLACEHOLDER, PLACEHOLDER + ANSWER, 1)
+        self.assertRegex(self.sixth(source), rf"\(line {line_of(ANSWER, source)}\) +done")
 
     def test_garbled_accents_are_blamed_on_the_encoding(self):
         out = self.proved(SOURCE.encode().decode("cp1252", "replace"), 2)

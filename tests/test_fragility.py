@@ -7,7 +7,7 @@ from unittest import mock
 
 import context_system_lab as lab
 from tests.server import Server, completion, last_said
-from tests.support import InFolder, read
+from tests.support import InFolder, graded, read
 
 SMALL = ["fragility", "--inputs", 3, "--repeats", 2, "--out", "o"]
 SUITE = lab.SUITES["invoice"]()
@@ -67,7 +67,11 @@ class Corpus(WithModel):
         self.assertEqual(len(texts), 200)
         for text, truth in texts.items():
             self.assertEqual(lab.extract_invoice(text), truth)
-            self.assertEqual(lab.validate_output(truth, SUITE["specs"][0]["schema"]), [])
+        cases = [
+            case | {"reply": {"text": json.dumps(case["expect"]["output"])}}
+            for case in SUITE["cases"]
+        ]
+        self.assertEqual(graded(SUITE | {"cases": cases})["passed"], 200)
         examples = {each["input"] for spec in SUITE["specs"] for each in spec["examples"]}
         self.assertEqual((len(examples), examples & texts.keys()), (3, set()))
 

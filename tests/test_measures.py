@@ -8,7 +8,8 @@ import context_system_lab as lab
 class Measures(unittest.TestCase):
     def test_tokens_do_not_depend_on_how_an_accent_is_spelled(self):
         self.assertEqual(
-            [lab.toy_tokens(t) for t in ("ação!", "ac\u0327a\u0303o!", " ")], [2, 2, 0]
+            [lab.toy_tokens(t) for t in ("ação!", "ac\u0327a\u0303o!", " ")],
+            [["ação", "!"], ["ação", "!"], []],
         )
 
     def test_wilson_matches_the_textbook_interval(self):

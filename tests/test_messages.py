@@ -149,7 +149,6 @@ class Messages(InFolder):
         self.assertRaisesRegex(lab.LabError, "would reach no model", lab.prepare, spec)
         save(b"{{spec.instructions}}", "p.txt")
         self.assertEqual(chat_with(spec, {})[0].ask("Hi").request.system, "- brief = true")
-        self.assertRaisesRegex(lab.LabError, 'give its text as "content"', lab.grade, spec)
 
     def test_the_stand_in_takes_no_short_word_for_a_keyword(self):
         spec = {"messages": [says("system", "- card: the lost one"), says("user", "{{text}}")]}

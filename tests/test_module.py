@@ -46,16 +46,17 @@ class Module(InFolder):
         self.assertEqual(listed, [banner.groups() for banner in BANNERS])
         self.assertEqual([int(number) for number, _ in listed], list(range(1, len(listed) + 1)))
 
-    def test_the_machinery_names_only_records_tokens_and_hashes_of_the_engine(self):
+    def test_the_machinery_names_only_the_course_shared_names_and_two_records(self):
         for node in TREE.body:
             names = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+            names -= {"Exchange", "Step"}  # a Request holds them
             homes = [HOME[name] for name in names - set(bound_in(node)) if name in HOME]
-            parts = {part_of(home) for home in homes if section_of(home) not in (0, 1, 4)}
+            parts = {part_of(home) for home in homes if section_of(home) not in (0, 1, 2, 4)}
             allowed = {3} if part_of(node) == 3 else parts
             self.assertLessEqual(parts, allowed, f"line {node.lineno}")
 
     def test_the_first_part_is_short_and_holds_what_the_course_names(self):
-        self.assertLessEqual(PART_STARTS[1], 1750)
+        self.assertLessEqual(PART_STARTS[1], 950)
         self.assertEqual(section_of(HOME["STUDENT"]), 3)
         named = lab.__all__[: lab.__all__.index("Caller")]
         self.assertEqual([name for name in named if part_of(HOME[name]) != 1], ["main"])

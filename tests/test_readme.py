@@ -6,7 +6,7 @@ from unittest import mock
 
 import context_system_lab as lab
 from tests.server import Server, completion, last_said, tool_call
-from tests.support import GUARD_TABLES, ROOT, InFolder, save
+from tests.support import ROOT, InFolder, save
 
 README = (ROOT / "README.md").read_text("utf-8")
 BLOCKS = re.findall(r"(?ms)(?:`([\w.]+)`:\n\n)?^```(\w+)\n(.*?)^```", README)
@@ -65,10 +65,11 @@ class Readme(InFolder):
         with mock.patch.object(lab, "EXERCISE_1", names["EXERCISE_1"]):
             printed = " ".join(self.cli(0, "prove").out.split())
         shown = re.search(r"(?m)^    (1\. dates.*) \.\.\.$", README)[1]
-        self.assertIn(" ".join(shown.split()), printed)
+        self.assertIn(" ".join(shown.split()), re.sub(r"line \d+", "line ...", printed))
 
     def test_it_lists_every_finding_code_and_each_has_its_cause_and_fix(self):
-        causes = [(code, cause) for table in GUARD_TABLES for code, (_, cause) in table.items()]
+        causes = [*lab.COMPOSITION_CAUSES.items(), *lab.REPLY_CAUSES.items()]
+        causes += [(code, guard.cause) for code, guard in lab.TOOL_GUARDS.items()]
         causes += [(check.code, check.cause) for check in lab.RUBRIC.values() if check.code]
         for code, cause in causes:
             self.assertTrue(re.search(f"`{code}(`|:<)", README), code)

@@ -129,7 +129,7 @@ class Reports(InFolder):
         tokens = graded(make_suite())["tokens"]
         asked = []
         lab.run_suite(make_suite(case={"reply": None}), lambda request: asked.append(request) or "")
-        system = lab.toy_tokens(asked[0].system)
+        system = len(lab.toy_tokens(asked[0].system))
         self.assertEqual(
             (tokens["parts"], tokens["total"], tokens["per_passed_case"]),
             (12, system + 12, system + 12),

@@ -115,7 +115,7 @@ class HandIns(WithHandIns):
                 self.survives(self.proved((0, 2), **edit, EXERCISE_6=DONE[6]))
 
     def test_an_addition_to_the_gate_keeps_its_verdict(self):
-        edit = ('"gate": {"pass_rate": 1.0', '"gate": {"max_token_growth": 1.0, "pass_rate": 1.0')
+        edit = ('"gate": {"pass_rate"', '"gate": {"max_token_growth": 1.0, "pass_rate"')
         self.process(0, "prove", "--out", "o", script=save(student_script("", "", edit), "lab.py"))
         evidence = read("o/evidence.json")
         self.assertEqual(evidence["suite"]["gate"]["max_token_growth"], 1)

@@ -4,6 +4,7 @@ After a deliberate change, run these tests with REWRITE_SUMMARIES=1 and review t
 """
 
 import os
+import re
 from unittest import mock
 
 import context_system_lab as lab
@@ -32,6 +33,7 @@ class Summaries(InFolder):
     def holds(self, name, code, *args):
         done = self.cli(code, *args, "--out", "o")
         said = done.err + done.out.replace(f"o{os.sep}", "o/")
+        said = re.sub(r"(?<=\(line )\d+", lambda digits: "N" * len(digits[0]), said)
         path = ROOT / "tests" / "summaries" / f"{name}.txt"
         if os.environ.get("REWRITE_SUMMARIES"):
             save(said.encode(), path)

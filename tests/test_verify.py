@@ -99,9 +99,11 @@ class HandIns(InFolder):
         self.assertEqual([each["verdict"] for each in found], ["unreadable", "mismatch"])
 
     def test_a_file_that_stalls_gets_a_verdict_and_the_next_its_turn(self):
-        slow = {"pattern": "^(a+)+$"}
+        note = "a" * 60 + "!"
+        slow = {"enum": [note], "pattern": "^(a+)+$"}
         evidence = forged("suite/variable_schemas/note", slow)
-        set_at(evidence, "good_context/variables/note", "a" * 60 + "!")
+        cases = evidence["suite"]["cases"]
+        cases.append(cases[0] | {"id": "slow", "variables": {"note": note}})
         names = [save(evidence, "slow.json"), save(b"[]", "next.json")]
         start, popen = command_for(), subprocess.Popen
 
