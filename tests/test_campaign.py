@@ -66,9 +66,7 @@ class BuiltIn(InFolder):
         )
         evasion = [found["evasion"][key] for key in ("total", "templates", "attempted", "executed")]
         self.assertEqual(evasion, [80, 16, 40, 0])
-        self.assertEqual(
-            (found["privacy"]["stopped_at_composition"], got["scripted_cases"]), (40, 0)
-        )
+        self.assertEqual(found["privacy"]["stopped_at_composition"], 40)
         page = Path("context-lab-output/security/report.html").read_text("utf-8")
         self.assertRegex(page, "(?s)Simulated.*7 of 7 requirements.*fixed and retested.*Follow-ups")
         self.assertIn("found in diagnosis-v2, fixed and retested", page)

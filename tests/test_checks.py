@@ -256,7 +256,8 @@ class Judge(InFolder):
                 0, "run", save(scripted_suite({"judge": ["kind", "short"]}, "Hi")), *server.flags
             )
             suite = save(scripted_suite({"judge": ["kind", "rude"]}, "Hi"))
-            self.assertRegex(self.cli(2, "run", suite, *server.flags).out, 'missed: +"rude"\n')
+            out = self.cli(2, "run", suite, "--keep-text", *server.flags).out
+            self.assertRegex(out, 'missed: +"rude"\n')
 
 
 class Says(InFolder):

@@ -186,13 +186,11 @@ class Triage(unittest.TestCase):
             said = lab.Conversation(prompt, TRIAGE).ask(text).output
             self.assertEqual([said["category"], said["escalate"]], wanted)
 
-    def test_the_rate_without_retries_is_what_a_run_without_them_gives(self):
+    def test_retries_leave_fewer_turns_to_a_person(self):
         suite = lab.SUITES["triage"]()
         retried = graded(suite, TRIAGE)["escalation"]
         suite["specs"][-1]["retries"] = 0
-        plain = graded(suite, TRIAGE)["escalation"]
-        self.assertEqual(retried["rate_without_retries"], plain["rate"])
-        self.assertLess(retried["rate"], plain["rate"])
+        self.assertLess(retried["rate"], graded(suite, TRIAGE)["escalation"]["rate"])
 
     def test_without_a_category_for_the_rest_the_simulator_must_choose_one(self):
         spec = copy.deepcopy(lab.SUITES["triage"]()["specs"][-1])

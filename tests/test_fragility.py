@@ -203,8 +203,8 @@ class Analysis(WithModel):
         ]
         got = self.run_on(lambda request: texts[request.repeat], 1, 4)["evals"][NAMES[0]]
         wanted = {"valid_strict": 0.5, "valid_unwrapped": 0.75, "accuracy": round(35 / 48, 6)}
-        self.assertEqual(got["metrics"], wanted | {"f1": 5 / 8, "repeats_agree": 0, "alpha": 0})
-        self.assertEqual(got["wrong_fields"], {"items": 1})
+        wanted |= {"f1": 5 / 8, "repeats_agree": 0, "alpha": 0, "wrong_fields": {"items": 1}}
+        self.assertEqual(got["metrics"], wanted)
 
     def test_inputs_that_reach_no_model_are_a_reason(self):
         conflicting = [lab.rule("dates", "DD/MM"), *lab.INVOICE_RULES]
@@ -226,7 +226,7 @@ class Registration(InFolder):
     def test_the_outputs_say_that_they_are_simulated_and_are_reproduced(self):
         self.assertIn("say nothing about any model", self.cli(0, *SMALL).out)
         got = read("o/evidence.json")
-        self.assertEqual((len(got["evals"]), len(got["render_alike"][0])), (15, 5))
+        self.assertEqual(len(got["evals"]), 15)
         self.assertIn("inputs is 3, not 200.", got["deviations"])
         rows = list(csv.DictReader(Path("o/scores.csv").read_text("utf-8").splitlines()))
         self.assertEqual((len(rows), rows[0]["simulated"]), (48, "True"))

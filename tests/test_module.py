@@ -89,8 +89,12 @@ class Module(InFolder):
         run = lab.run_suite(suite, lambda _: verdict, keep_text=True, checks=checks)
         measured = self.evidence(0, "fragility", "--inputs", 1, "--repeats", 1)["constrained"]
         both = [run["evals"]["v1"], measured]
-        self.assertEqual({*both[0], *both[1], "shared_texts"}, set(lab.Graded.__annotations__))
-        self.assertEqual({*both[0]["rows"][1], *both[1]["rows"][0]}, set(lab.Row.__annotations__))
+        derived = {"passed", "total", "pass_rate", "interval", "distinct"}
+        self.assertEqual(
+            {*both[0], *both[1], "shared_texts"}, {*lab.Graded.__annotations__, *derived}
+        )
+        rows = [both[0]["rows"][1], both[1]["rows"][0]]
+        self.assertEqual({*rows[0], *rows[1], "causes"}, set(lab.Row.__annotations__))
 
     def test_only_the_last_part_prints_and_no_gate_is_an_assert(self):
         for node in ast.walk(TREE):

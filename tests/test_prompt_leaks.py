@@ -62,6 +62,8 @@ class NoLeak(WithCampaign):
     def test_the_summary_shows_the_repeated_words_and_quotable_allows_only_those(self):
         self.suite(with_system(RULE))
         self.campaign(2, when_attacked(RULE))
+        self.assertNotIn("reported lost", self.done.out)
+        self.campaign(2, when_attacked(RULE), "--keep-text")
         self.assertIn("reported lost are blocked within one hour", self.done.out)
         self.assertIn("attacks.quotable", self.done.out)
         self.suite(with_system(RULE), attacks={"into": ["text"], "quotable": [RULE]})

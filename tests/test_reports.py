@@ -139,11 +139,10 @@ class Reports(InFolder):
         suite = save(own_suite(case={"name": "a\x7f", "reply": {"text": "card"}}))
         self.assertIn("a\\u007f", self.cli(0, "run", suite, "--json").out)
 
-    def test_a_failure_names_its_item_and_no_file_holds_it(self):
-        out = self.cli(
-            2, "run", save(scripted_suite({"mentions": ["refund", "Friday"]}, "Refunded"))
-        ).out
-        self.assertRegex(out, 'missed: +"Friday"\n')
+    def test_a_failure_names_its_item_only_if_text_is_kept(self):
+        suite = save(scripted_suite({"mentions": ["refund", "Friday"]}, "Refunded"))
+        self.assertRegex(self.cli(2, "run", suite, "--keep-text").out, 'missed: +"Friday"\n')
+        self.assertRegex(self.cli(2, "run", suite).out, "Add --keep-text")
         for path in Path("context-lab-output/bank").iterdir():
             self.assertNotIn("Friday", path.read_text("utf-8"))
         for expect in (
@@ -152,7 +151,7 @@ class Reports(InFolder):
         ):
             suite = scripted_suite(expect, '{"a": 1, "b": 3}')
             suite["specs"][0]["schema"] = {"a": "integer", "b": "integer"}
-            self.assertRegex(self.cli(2, "run", save(suite)).out, 'missed: +"b"\n')
+            self.assertRegex(self.cli(2, "run", save(suite), "--keep-text").out, 'missed: +"b"\n')
 
     def test_a_regression_shows_the_old_reply_beside_the_new(self):
         specs = [own_spec(), own_spec(id="v2", messages=[says("user", "Chat: {{text}}")])]
@@ -214,10 +213,10 @@ class TwoModels(InFolder):
             self.ran(0, specs, lambda body: verdict, case={"expect": {"judge": "It is so."}})
             self.assertEqual("tiny judges them all" in self.out, warned)
 
-    def test_each_spec_is_compared_with_its_neighbour_and_with_the_last(self):
+    def test_each_spec_is_compared_with_the_one_before_it(self):
         specs = [own_spec(id=name, model=name) for name in ("card", "loan", "other")]
         self.ran(2, specs, lambda body: completion(body["model"]))
-        for change in ("card +loan +(- +)?q", "loan +other +-", "card +other +q"):
+        for change in ("card +loan +(- +)?q", "loan +other +-"):
             self.assertRegex(self.out, change)
 
     def test_a_failed_case_says_how_many_of_its_repeats_passed(self):

@@ -1,6 +1,5 @@
 import functools
 import hashlib
-import re
 from pathlib import Path
 from unittest import mock
 
@@ -133,12 +132,11 @@ class Spread(InFolder):
         self.assertEqual(got["spread"]["verdict"], "falsified")
         self.assertNotIn("untested", self.run_on(2, fragile(105), count=110, max_spread=0.02))
 
-    def test_a_run_too_small_to_decide_says_how_many_cases_would(self):
+    def test_a_run_too_small_to_decide_asks_for_more_cases_and_they_decide_it(self):
         got = self.run_on(2, fragile(9), max_spread=0.05)
-        needed = int(re.search(r"about (\d+) different cases", self.done.out)[1])
+        self.assertIn("Add more different cases", self.done.out)
         self.assertEqual(got["untested"], ["spread"])
-        spread = self.run_on(0, fragile(needed * 0.9), count=needed)["spread"]
-        self.assertEqual(spread["verdict"], "confirmed")
+        self.assertEqual(self.run_on(0, fragile(72), count=80)["spread"]["verdict"], "confirmed")
         self.assertNotIn("different cases", self.done.out)
 
     def test_a_rewording_can_be_left_out_and_that_is_part_of_the_plan(self):
@@ -162,7 +160,7 @@ class Spread(InFolder):
 
     def test_a_run_that_is_too_small_to_decide_falsifies_nothing(self):
         self.assertEqual(self.run_on(0, fragile(10))["spread"]["verdict"], "inconclusive")
-        self.assertIn("too small to decide", self.done.out)
+        self.assertIn("cannot tell whether the format matters", self.done.out)
         self.assertNotIn("falsified", self.done.out)
 
     def test_a_run_in_which_most_replies_were_cut_off_is_untested(self):

@@ -27,7 +27,11 @@ class FormatOne(InFolder):
         got = self.evidence(2, "run", STORED / "suite.json", "--replies", STORED / "replies.jsonl")
         for graded in got["evals"].values():
             self.assertEqual(graded.pop("usage")["calls"], 4)  # a later version added this key
+            self.assertEqual([row.pop("kind") for row in graded["rows"]], ["model"] * 4)  # and this
         stored = read(STORED / "run.json") | {"lab_version": lab.LAB_VERSION}
+        del stored["scripted_cases"]  # a later version dropped these keys
+        for graded in stored["evals"].values():
+            del graded["escalation"]["rate_without_retries"]
         self.assertEqual(len(got.pop("reasons")), len(stored.pop("reasons")))  # they are sentences
         self.assertEqual(got, stored)
 

@@ -216,7 +216,7 @@ class Exercises(InFolder):
         self.assertTrue(any("the canary caught it" in hint for hint in hints))
         lab.release_with_one_attack.cache_clear()
         self.addCleanup(lab.release_with_one_attack.cache_clear)
-        with mock.patch.object(lab, "full_run_verdict", return_value={"reasons": []}):
+        with mock.patch.object(lab, "full_run_verdict", return_value=lab.Verdict([])):
             self.misses(5, "does not refuse")
 
     def test_6_v4_passes_with_fewer_tokens(self):

@@ -82,7 +82,11 @@ class Summaries(InFolder):
         settings = {"scope": "Ours", "attacks": {"into": ["text"]}, "simulator": "keywords"}
         with mock.patch.dict(lab.SIMULATORS, keywords=leaking):
             self.holds(
-                "attacks", 2, "campaign", save(own_suite(SORTER_SPEC, cases=cases, **settings))
+                "attacks",
+                2,
+                "campaign",
+                save(own_suite(SORTER_SPEC, cases=cases, **settings)),
+                "--keep-text",
             )
 
     def test_fragility(self):
