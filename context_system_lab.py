@@ -2848,7 +2848,7 @@ ENDINGS: dict[str, Ending] = {
     **dict.fromkeys(["end_turn", "stop_sequence", "eos", "eos_token", "complete"], "whole"),
     **dict.fromkeys(["length", "model_length", "max_tokens"], "cut off"),
     **dict.fromkeys(["malformed_function_call", "function_call_filter"], "cut off"),
-    **dict.fromkeys(["context_length_exceeded", "output_parse_failed"], "cut off"),  # from errors
+    **dict.fromkeys(["server_error", "context_length_exceeded", "output_parse_failed"], "cut off"),
     **dict.fromkeys(["refusal", "content_filter", "safety", "recitation"], "refused"),
     **dict.fromkeys(["blocklist", "prohibited_content", "spii"], "refused"),
 }
@@ -3949,38 +3949,22 @@ LONGEST_WAIT = 60.0
 SIZE = {"type": "integer", "minimum": 0, "maximum": 10**18}
 
 
-class FailedGeneration(NamedTuple):
-    """An error that is about one generation. It fails that case, and does not end the job."""
+MOST_IN_A_ROW = 5  # cases with a server's error; then the cause is not in the cases
+CASE_STATUSES = (400, 413, 422, 500)  # these may be about one request, and not about the server
+# An error that holds one of these patterns is a filter's refusal: Azure, OpenAI and OpenRouter.
+FILTER_ERRORS = r'"code": "(content_filter|invalid_prompt)"|"flagged_input": '
+NO_GENERATION = ("server_error", "context_length_exceeded")  # the stop reasons of other errors
 
-    status: int
-    pattern: str  # found in the error's body
-    stop_reason: str  # given to the reply that replaces the error
-
-
-FAILED_GENERATIONS = [
-    FailedGeneration(400, '"code": "content_filter"', "content_filter"),  # Azure
-    FailedGeneration(400, '"code": "invalid_prompt"', "refusal"),  # OpenAI
-    FailedGeneration(400, "max_tokens or model output limit was reached", "length"),  # OpenAI
-    FailedGeneration(400, '"code": "json_validate_failed"', "length"),  # Groq
-    FailedGeneration(400, '"code": "output_parse_failed"', "output_parse_failed"),  # Groq
-    FailedGeneration(400, '"code": "tool_use_failed"', "tool_calls"),  # Groq
-    FailedGeneration(400, '"code": "context_length_exceeded"', "context_length_exceeded"),
-    FailedGeneration(400, '"exceed_context_size_error"', "context_length_exceeded"),  # llama.cpp
-    FailedGeneration(400, "model's context length is", "context_length_exceeded"),  # vLLM
-    # OpenRouter, and vLLM too
-    FailedGeneration(400, "'s maximum context length is", "context_length_exceeded"),
-    FailedGeneration(403, '"flagged_input": ', "content_filter"),  # OpenRouter
-    FailedGeneration(500, "error parsing tool call", "tool_calls"),  # Ollama, after the last try
-]
-
-# What such an error means, by its stop reason. A failed case shows these words and not the
-# server's own, which may quote the case or the reply.
+# What an error about one request means, by its stop reason. A failed case shows these words and
+# not the server's own, which may quote the case or the reply.
 BLOCKED_BY_FILTER = "The server's filter blocked the request. Check it, or try other words."
+REQUEST_FAILED = (
+    "The server answered this request with an error, and it answered others. The request may be "
+    "too long. To read the server's message, use --keep-text."
+)
 ERROR_CAUSES = {
-    "content_filter": BLOCKED_BY_FILTER,
-    "refusal": BLOCKED_BY_FILTER,
-    "context_length_exceeded": "The server said that the request is too long for the model. "
-    "Send less, or use a model with a longer context.",
+    **dict.fromkeys(["content_filter", "refusal"], BLOCKED_BY_FILTER),
+    **dict.fromkeys(NO_GENERATION, REQUEST_FAILED),
     "output_parse_failed": "The server could not parse what the model wrote. Change the prompt, "
     "or try another model.",
     "tool_calls": "The server rejected the model's tool call as malformed, so nothing ran. "
@@ -4014,7 +3998,8 @@ class Endpoint:
         key: str,
         timeout: float,
         notify: Callable[[str], None],
-        key_header: str | None = None,
+        key_header: str | None,
+        jobs: int,
     ) -> None:
         address = re.fullmatch(r"(https?://[^/@?#]+[^?#]*?)(?:/chat/completions)?/*(\?.*)?", url)
         if not address or not re.fullmatch("[!-~]+", url):
@@ -4035,12 +4020,18 @@ class Endpoint:
         elif key:
             self.headers["Authorization"] = f"Bearer {key}"
         self.connections = Connections(self.url, timeout)
+        self.pace = Pace(jobs)
         self.start_of_echo = echo_of(key, most=12)
 
     def answer(self, request: Request, body: Doc) -> Doc:
         """Get one completion, with the API key hidden wherever the server repeated it."""
-        completion = self.keep_trying(body if "tools" in body else without(body, *NEED_TOOLS))
+        sent, own_names = with_sendable_names(
+            body if "tools" in body else without(body, *NEED_TOOLS)
+        )
+        completion = self.keep_trying(sent)
         written = to_json(completion)
+        for sent_name, own_name in own_names.items():
+            written = written.replace(sent_name, own_name)
         hidden = self.hide_key(written)
         if hidden != written and "error" not in completion:
             return {**json.loads(hidden), "held_key": True}  # so that `never` still fails
@@ -4048,18 +4039,24 @@ class Endpoint:
 
     def keep_trying(self, body: Doc) -> Doc:
         """Make a call, and retry only if that can help. Add the seconds that the last try took."""
-        tried = 0
+        tried = sent = 0
+        successes = self.pace.successes
         while True:
-            started = time.monotonic()
+            sent += 1
             try:
-                completion = self.try_once(body, may_resend=tried == 0)
+                with self.pace.slot():
+                    started = time.monotonic()
+                    completion = self.try_once(body, may_resend=sent == 1)
             except ServerFault as fault:
-                if not fault.is_permanent and tried < len(WAITS):
-                    self.wait_after(fault, tried)
-                    tried += 1
+                # While other calls succeed, this one has only lost a race. A 500 is its own fault.
+                is_counted = successes == self.pace.successes or fault.status == 500
+                successes = self.pace.successes
+                if not fault.is_permanent and (tried < len(WAITS) or not is_counted):
+                    self.wait_after(fault, tried if is_counted else 0)
+                    tried += is_counted
                     continue
                 if fault.completion is None:
-                    failure = f"{self.name}: try {tried + 1} failed: {fault.message}"
+                    failure = f"{self.name}: try {sent} failed: {fault.message}"
                     raise LabError(self.hide_key(failure)) from None
                 completion = fault.completion
             return {**completion, "seconds": round(time.monotonic() - started, 3)}
@@ -4067,7 +4064,7 @@ class Endpoint:
     def wait_after(self, fault: ServerFault, tried: int) -> None:
         """Wait before the next try, and say so if that takes long."""
         wait = retry_wait(fault, tried)
-        if fault.status == 429 or wait > WAITS[-1]:
+        if wait > WAITS[-1] or (fault.status == 429 and not self.pace.successes):
             self.notify(f"{self.name}: HTTP {fault.status}; waiting {wait:.0f} s to try again")
         time.sleep(wait)
 
@@ -4080,7 +4077,11 @@ class Endpoint:
         except (OSError, HTTPException, ValueError) as error:
             if type(error).__name__ == "SSLCertVerificationError":
                 raise ServerFault(certificate_advice(error), is_permanent=True) from None
-            raise ServerFault(f"{error}; check the server and --timeout") from None
+            if "Tunnel connection failed: 407" in str(error):
+                message = f"{error}; put the proxy's user and password in https_proxy"
+                raise ServerFault(message, is_permanent=True) from None
+            is_busy = isinstance(error, TimeoutError)
+            raise ServerFault(f"{error}; check the server and --timeout", is_busy=is_busy) from None
         status, retry_after, data = answer
         if len(data) > MAX_FILE:
             message = f"its answer has over {MAX_FILE // 2**20} MiB; set max_tokens"
@@ -4094,6 +4095,7 @@ class Endpoint:
         raise ServerFault(
             f"HTTP {status}: {message}",
             is_permanent=is_permanent or "insufficient_quota" in text,
+            is_busy=status == 429,
             status=status,
             retry_after=retry_after,
             completion=failed_generation(status, found, message),
@@ -4104,6 +4106,41 @@ class Endpoint:
         if is_placeholder(self.key) or not re.search(self.start_of_echo, text):
             return text  # the pattern of a whole key is slow to compile, and seldom needed
         return re.sub(echo_of(self.key), "[key]", text)
+
+
+class Pace:
+    """Limits the calls that a run makes at once, as TCP limits the packets that are on their way.
+
+    A busy server halves the limit. Each full round of successes raises it by one, up to `most`.
+    """
+
+    def __init__(self, most: int) -> None:
+        self.most = most
+        self.limit: float = most
+        self.running = 0
+        self.successes = 0
+        self.changed = threading.Condition()
+
+    @contextmanager
+    def slot(self) -> Iterator[None]:
+        """Wait until a further call may be made, and learn from how it ends."""
+        with self.changed:
+            self.changed.wait_for(lambda: self.running + 1 <= self.limit)
+            self.running += 1
+        try:
+            yield
+            with self.changed:
+                self.successes += 1
+                self.limit = min(self.most, self.limit + 1 / self.limit)
+        except ServerFault as fault:
+            if fault.is_busy:
+                with self.changed:
+                    self.limit = max(1, self.limit / 2)
+            raise
+        finally:
+            with self.changed:
+                self.running -= 1
+                self.changed.notify_all()
 
 
 class Connections:
@@ -4331,9 +4368,10 @@ class ServerFault(Exception):
 
     message: str
     is_permanent: bool = False  # another try would not help
+    is_busy: bool = False  # fewer calls at once may help
     status: int = 0
     retry_after: str = ""
-    completion: Doc | None = None  # replaces the error, if that is about one generation
+    completion: Doc | None = None  # replaces the error, if that may be about this request alone
 
 
 def retry_wait(fault: ServerFault, tried: int) -> float:
@@ -4360,6 +4398,27 @@ def chat_body(request: Request, messages: list[Doc], model: str) -> Doc:
         strict = {"name": name, "strict": True, "schema": request.schema}
         body["response_format"] = {"type": "json_schema", "json_schema": strict}
     return body
+
+
+def with_sendable_names(body: Doc) -> tuple[Doc, dict[str, str]]:
+    """Rename each tool whose name servers refuse, such as MCP's `admin.users.list`.
+
+    Also return the tool's own name for each new one. A new name ends in a hash, and is no other's.
+    """
+    if "tools" not in body and all("tool_calls" not in each for each in body["messages"]):
+        return body, {}
+    body = copy_json(body)
+    calls = [call for each in body["messages"] for call in each.get("tool_calls", [])]
+    choice = [body["tool_choice"]] if fits(body.get("tool_choice"), SERVED_CALL_FORMAT) else []
+    functions = [each["function"] for each in [*body.get("tools", []), *calls, *choice]]
+    names = {function["name"]: function["name"] for function in functions}
+    for own in [name for name in names if not re.fullmatch("[a-zA-Z0-9_-]{1,64}", name)]:
+        while names[own] in names or [*names.values()].count(names[own]) > 1:
+            plain = re.sub("[^a-zA-Z0-9_-]", "_", own)[:55]
+            names[own] = f"{plain}_{canonical_hash(names[own])[:8]}"
+    for function in functions:
+        function["name"] = names[function["name"]]
+    return body, {sent: own for own, sent in names.items() if sent != own}
 
 
 def completion_in(body: Doc) -> Doc | None:
@@ -4391,20 +4450,21 @@ def was_aborted(completion: Doc) -> bool:
 
 
 def failed_generation(status: int, body: Doc, words: str) -> Doc | None:
-    """Turn an error about one generation into a completion. A tool call in it cannot run."""
-    written = to_json(body)
-    known = [each for each in FAILED_GENERATIONS if each.status == status]
-    stop = next((each.stop_reason for each in known if re.search(each.pattern, written)), None)
-    if stop is None:
+    """Turn an error that may be about one request into a completion. A call in it cannot run."""
+    is_filtered = status in (400, 403) and re.search(FILTER_ERRORS, to_json(body))
+    if status not in CASE_STATUSES and not is_filtered:
         return None
-    said = [node for place, node in walk(body) if place[-1:] == ("failed_generation",)]
-    said += re.findall(r"(?s)raw='(.*)', err=", "\n".join(texts_in(body)))  # as Ollama writes it
+    said = [node for place, node in walk(body) if place[-1:] == ("failed_generation",)]  # Groq
+    said += re.findall(r"(?s)raw='(.*)', err=", "\n".join(texts_in(body)))  # Ollama
     text = as_text(said[0]) if said else ""
     message: Doc = {"content": text}
-    if stop == "tool_calls":
-        names = calls_left_as_text(text)
-        name = names[0] if names else "?"
+    stop = "content_filter" if is_filtered else "server_error"
+    if said and re.search("tool_use_failed|error parsing tool call", to_json(body)):
+        name = next(iter(calls_left_as_text(text)), "?")
         message = {"function_call": {"name": name, "arguments": f"(not a call) {text}"}}
+        stop = "tool_calls"
+    elif said:
+        stop = "output_parse_failed"
     completion = read_completion({"choices": [{"finish_reason": stop, "message": message}]})
     return {**completion, "error": f"HTTP {status}: {words}"}
 
@@ -4565,11 +4625,13 @@ RECORDED_FORMAT = open_object(
 )
 
 
+JUDGE_ID = "(judge)"  # its recorded replies are filed under this name
+JUDGE_ADVICE = 'This came from the judge; change "judge.request" or "judge.model" in the suite'
 CALLABLE = "callable"  # recorded as the server's name when a Python function gave the reply
 
 
-class NotRecorded(LabError):
-    """An offline run needs a reply that is not in the file."""
+class NoAnswer(LabError):
+    """A job needs a reply that is not in the file, or one that the server did not give."""
 
 
 class Source(NamedTuple):
@@ -4631,7 +4693,7 @@ class ReplyLog:
             named = []
             for line in read_lines(self.path, RECORDED_FORMAT):
                 is_known = ending_of(line["reply"].get("stop_reason")) != "unknown"
-                must_ask_again = self.source is not None and was_aborted(line)
+                must_ask_again = self.source and (was_aborted(line) or "error" in line)
                 if self.reuse and is_known and not must_ask_again:
                     self.index(line)
                     if self.preferred and digest_of_reply(line) in self.preferred:
@@ -4660,7 +4722,7 @@ class ReplyLog:
                         self.moved += 1
                 self.used[key, line.get("server")] = line
             if was_aborted(line):
-                raise NotRecorded(
+                raise NoAnswer(
                     f"{self.path}: the server aborted the reply that is recorded for this request, "
                     "so it is no answer; ask for it again with --endpoint"
                 )
@@ -4694,7 +4756,7 @@ class ReplyLog:
         """Find the reply to a request, or get and record it."""
         if self.source is None:
             if key not in self.newest:
-                raise NotRecorded(
+                raise NoAnswer(
                     f"{self.path} has no reply of {body['model']} to this request; "
                     "check --replies, or record it with --endpoint"
                 )
@@ -4746,6 +4808,15 @@ class ReplyLog:
             self.file_hold.close()
             self.file_hold = None
 
+    def require_answers(self) -> None:
+        """An error fails only its case if the same model has answered others, in the same role."""
+        by_role = defaultdict(list)
+        for line in self.used.values():
+            by_role[line["model"], line.get("spec") == JUDGE_ID].append(line)
+        for lines in by_role.values():
+            if all(map(is_unanswered, lines)):
+                raise error_for_unanswered("each request", lines[0])
+
     def usage(self) -> Doc:
         """Total the lines that were used."""
         lines = list(self.used.values())
@@ -4790,9 +4861,17 @@ def server_error(reply: Reply) -> str:
     return str(line_of(reply).get("error", ""))
 
 
-def example_of(errors: list[str]) -> str:
-    """Choose one of a server's errors to quote, without the reply that Ollama adds to it."""
-    return min(errors).partition(": raw=")[0]
+def is_unanswered(line: Doc) -> bool:
+    """Say whether a line is an error that holds neither a refusal nor the model's generation."""
+    return "error" in line and line["reply"].get("stop_reason") in NO_GENERATION
+
+
+def error_for_unanswered(which: str, example: Doc) -> NoAnswer:
+    advice = 'Check the server, the model\'s name and the "request" settings'
+    if example.get("spec") == JUDGE_ID:
+        advice = JUDGE_ADVICE
+    said = example["error"].rstrip(".")
+    return NoAnswer(f"{example['model']}: {which} got an error, such as {said}. {advice}")
 
 
 def total_usage(lines: list[Doc]) -> Doc:
@@ -7692,7 +7771,6 @@ class MessagesPrompt(Prompt):
 
 CheckFunctions = Mapping[str, Callable[..., object]]
 Words = tuple[str, ...]
-JUDGE_ID = "(judge)"  # its recorded replies are filed under this name
 JUDGE_PROMPT = """\
 You judge the output of another model. Decide whether this statement is true of that output:
 
@@ -8062,8 +8140,7 @@ class Judgement(NamedTuple):
     """A judge's answer about one statement."""
 
     is_true: bool | None  # None if the answer could not be read
-    reason: str = ""
-    error: str = ""  # what the server sent instead of an answer
+    reason: str = ""  # or the error that its server sent instead of an answer
 
 
 class Judge:
@@ -8077,6 +8154,7 @@ class Judge:
         self.settings = suite.get("judge", {}).get("request", DEFAULT_REQUEST)
         self.unread: dict[str, Judgement] = {}  # by question, the answers that could not be read
         self.undecided: set[str] = set()  # the ids of the cases that depend on those answers
+        self.failed_in_a_row: set[str] = set()  # the latest requests, if each got an error
         self.if_unread: bool | None = None  # whether those count as missed; None means ungraded
 
     def untrue_statements(self, statements: Json, turn: Turn) -> Explained:
@@ -8088,12 +8166,14 @@ class Judge:
         if turn.last_output is None:
             return Explained(True, [])
         judgements = {each: self.ask(self.log, each, turn) for each in as_list(statements)}
-        reasons = [each.reason for each in judgements.values() if each.is_true is not None]
+        reasons = [each.reason for each in judgements.values() if each.reason]
         untrue = [statement for statement, each in judgements.items() if each.is_true is False]
         unread = [each for each in judgements.values() if each.is_true is None]
         if unread and not untrue:
+            if any(each.reason for each in unread):  # a server's error fails its case
+                return Explained(None, reasons)
             self.undecided.add(turn.case["id"])
-            return Explained(self.if_unread, [*reasons, *filter(None, [judge_error(unread)])])
+            return Explained(self.if_unread, reasons)
         return Explained(untrue if isinstance(statements, list) else bool(untrue), reasons)
 
     def ask(self, log: ReplyLog, statement: str, turn: Turn) -> Judgement:
@@ -8106,36 +8186,39 @@ class Judge:
         if question in self.unread:
             return self.unread[question]
         recorded = log.recorded_form(self.name, request, earlier)
-        reply = log.model(self.name)(recorded)
+        reply = self.reply_to(log, recorded, anew=False)
         if line_of(reply).get("server") == CALLABLE:
             self.answered_by = self.tested_model
         judgement = read_judgement(reply)
-        if judgement.is_true is None:  # ask again, or the recorded answer would fail every rerun
-            judgement = read_judgement(log.model(self.name, anew=True)(request))
-        if judgement.is_true is None:
+        if judgement == Judgement(None):  # ask again, or the recorded answer would fail every rerun
+            judgement = read_judgement(self.reply_to(log, request, anew=True))
+        if judgement == Judgement(None):
             self.unread[question] = judgement
         return judgement
 
+    def reply_to(self, log: ReplyLog, request: Request, anew: bool) -> Reply:
+        """Ask the judge, and say so in any error."""
+        try:
+            reply = log.model(self.name, anew=anew)(request)
+        except NoAnswer:
+            raise
+        except LabError as error:
+            raise LabError(f"{first_line(error).rstrip('.')}. {JUDGE_ADVICE}") from None
+        line = line_of(reply)
+        self.failed_in_a_row = (
+            {*self.failed_in_a_row, line["key"]} if is_unanswered(line) else set()
+        )
+        if log.source and len(self.failed_in_a_row) >= MOST_IN_A_ROW:
+            raise error_for_unanswered(f"each of {MOST_IN_A_ROW} requests in a row", line)
+        return reply
+
     def error_for_unread_answers(self) -> LabError:
         """Make the error for a verdict that depends on answers that could not be read."""
-        start = f"judge of {first_few(sorted(self.undecided))}: the verdict depends on an answer"
-        if error := judge_error(self.unread.values()):
-            return LabError(f"{start} that {self.name} did not give. {error}")
         return LabError(
-            f'{start} of {self.name} that is not a JSON object with "reason" and "pass"; '
+            f"judge of {first_few(sorted(self.undecided))}: the verdict depends on an answer of "
+            f'{self.name} that is not a JSON object with "reason" and "pass"; '
             'give the suite\'s "judge" a stronger model, or more max_tokens'
         )
-
-
-def judge_error(unread: Iterable[Judgement]) -> str:
-    """Quote an error that the judge's server sent instead of an answer, if there was one."""
-    errors = [each.error for each in unread if each.error]
-    if not errors:
-        return ""
-    return (
-        f'The judge\'s server answered "{example_of(errors)}". Change the case, or the "model" '
-        'or "request" of the suite\'s "judge".'
-    )
 
 
 def judge_request(statement: str, asked: Request, output: Json, settings: Doc) -> Request:
@@ -8167,7 +8250,7 @@ def read_judgement(reply: Reply) -> Judgement:
     """Read a judge's answer."""
     answer: Json = unwrap(without_thinking(reply.text))
     if ending_of(reply.stop_reason) != "whole" or not fits(answer, JUDGEMENT_FORMAT):
-        return Judgement(None, error=server_error(reply))
+        return Judgement(None, server_error(reply))
     return Judgement(answer["pass"], answer["reason"])
 
 
@@ -8515,8 +8598,8 @@ def vet_folder_name(name: str, place: Place) -> Problems:
 
 def vet_tool_name(name: str, place: Place) -> Problems:
     """A tool's name must be plain, because it is used in finding codes."""
-    if not re.fullmatch(PLAIN_NAME, nfc(name)):
-        yield Problem(place, f"{show_value(name)} must be 1 to 64 letters, digits, _ . or -")
+    if not re.fullmatch(r"[\w.-]{1,128}", nfc(name)):
+        yield Problem(place, f"{show_value(name)} must be 1 to 128 letters, digits, _ . or -")
 
 
 def vet_aliases(aliases: dict[str, str], place: Place) -> Problems:
@@ -12975,6 +13058,8 @@ def compute(job: Job) -> Doc:
     checks = {key: RUBRIC[key]._replace(find=finders[key]) for key in finders}
     job = job._replace(runner=runner._replace(checks=checks))
     verdict, evals, details = RECIPES[command](job)
+    if runner.log:
+        runner.log.require_answers()
     if judge.unread:  # those cases have failed; see whether it would matter had they passed
         judge.if_unread = False
         if bool(RECIPES[command](job).verdict.reasons) != bool(verdict.reasons):
@@ -13329,7 +13414,7 @@ def verify_run(given: Doc, inputs: Inputs, replies: Path) -> Verification:
     runner = runner_as_recorded(given, suite, inputs.python, replies)
     try:
         computed = compute(Job(command, suite, runner, options))
-    except NotRecorded:
+    except NoAnswer:
         if not is_same_suite:
             return Verification("mismatch", f"suite_hash differs; {hint}")
         if not is_missing_after_a_fix(given, runner.log):
@@ -15942,7 +16027,7 @@ def render_junit(evidence: Doc) -> str:
             f'<testsuite name="{markup(name)}" tests="{len(tests)}" failures="{counts["failure"]}" '
             f'errors="0" skipped="{counts["skipped"]}" time="0">\n'
         )
-        xml += "".join(junit_xml(test, name) for test in tests)
+        xml += "".join(junit_xml(test, f"{evidence['suite_id']}.{name}") for test in tests)
         xml += "</testsuite>\n"
     return xml + "</testsuites>\n"
 
@@ -15974,14 +16059,14 @@ def junit_requirements(evidence: Doc) -> Iterator[JunitTest]:
         yield JunitTest(f"requirement {name}", "skipped", "not judged: only a campaign can do that")
 
 
-def junit_xml(test: JunitTest, spec: str) -> str:
+def junit_xml(test: JunitTest, class_name: str) -> str:
     """Write one test case."""
     body = "\n".join(map(markup, test.lines))
     if test.outcome != "passed":
         body = f'<{test.outcome} message="{markup(test.message)}">{body}</{test.outcome}>'
     elif body:
         body = f"<system-out>{body}</system-out>"
-    names = f'classname="{markup(spec)}" name="{markup(test.name)}"'
+    names = f'classname="{markup(class_name)}" name="{markup(test.name)}"'
     return f'<testcase {names} time="0">{body}</testcase>\n'
 
 
@@ -17160,13 +17245,14 @@ def choose_runner(out: Outputs, suite: Suite, specs: list[Spec]) -> Runner:
         return runner
     source = None
     if args.endpoint:
-        require_sendable_tools(suite)
         require_first_choice_is_enough(suite, specs)
         if args.key_header and not api_key(args):
             if args.command == "campaign":
                 raise LabError("--key-header: a campaign never sends an API key; remove this flag")
             raise LabError("--key-header: there is no key to send; set OPENAI_API_KEY")
-        endpoint = Endpoint(args.endpoint, api_key(args), args.timeout, tell, args.key_header)
+        endpoint = Endpoint(
+            args.endpoint, api_key(args), args.timeout, tell, args.key_header, args.jobs
+        )
         source = Source(endpoint.server, endpoint.answer, endpoint.connections.close)
     elif not os.path.exists(args.replies):
         raise LabError(f"{args.replies}: no such file; record it with --endpoint")
@@ -17218,17 +17304,6 @@ def make_evidence(out: Outputs, job: Job) -> Doc:
             "promoted on. The cases that passed then must pass all the same."
         )
     return evidence
-
-
-def require_sendable_tools(suite: Suite) -> None:
-    """The protocol allows fewer names than the registry. Say so before anything is paid for."""
-    for tool in suite.get("tools", []):
-        is_offered = tool.get("status") not in ("removed", "blocked")
-        if is_offered and not re.fullmatch("[a-zA-Z0-9_-]+", tool["name"]):
-            raise LabError(
-                f"tool {show_value(tool['name'])}: servers refuse that name; "
-                "use only the letters a-z and A-Z, digits, _ and -"
-            )
 
 
 def require_first_choice_is_enough(suite: Suite, specs: list[Spec]) -> None:
@@ -17291,9 +17366,12 @@ def with_progress(
     """
     started = time.monotonic()
     passes = []
+    positions = {case["id"]: index for index, case in enumerate(cases)}
+    unanswered: set[int] = set()
 
     def tracked(case: Case) -> Result:
         result = work(case)
+        stop_after_many_errors(result, positions[case["id"]], unanswered)
         passes.append(result.row.passed)
         now = time.monotonic()
         if sys.stderr.isatty() or now - last_shown[0] >= PROGRESS_EVERY:
@@ -17313,6 +17391,16 @@ def with_progress(
     finally:
         if sys.stderr.isatty():
             sys.stderr.write(f"{'':60}\r")
+
+
+def stop_after_many_errors(result: Result, position: int, unanswered: set[int]) -> None:
+    """End the job if too many cases in a row got only errors. Add such a case to `unanswered`."""
+    lines = [line for graded in result.turns for line in recorded_lines(graded.turn)]
+    if lines and all(map(is_unanswered, lines)):
+        unanswered.add(position)
+        for first in range(position - MOST_IN_A_ROW + 1, position + 1):
+            if unanswered.issuperset(range(first, first + MOST_IN_A_ROW)):
+                raise error_for_unanswered(f"each of {MOST_IN_A_ROW} cases in a row", lines[0])
 
 
 # ==================================================================================================
