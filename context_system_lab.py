@@ -1544,6 +1544,8 @@ def syntax_of(node: Any) -> Json:
     if not hasattr(node, "_fields"):
         return node
     kind = type(node).__name__
+    if kind == "Expr" and isinstance(getattr(node.value, "value", None), str):
+        return node.value.value.split()  # a formatter may lay a docstring out again
     if kind == "Constant":
         return ascii(node.value)
     fields = {name: syntax_of(getattr(node, name, None)) for name in node._fields if name != "ctx"}
@@ -13810,6 +13812,8 @@ def examine(found: Found, inputs: Inputs) -> Submission:
     verdict, given = verify_file(found, inputs)
     submission = blank_submission(found, verdict.note, verdict.word)
     row = submission.row
+    if re.search("_(LATE|late)_", found.file):
+        add_note(submission, "Canvas marks it as late")
     if given.get("command", "prove") != "prove":
         if inputs.suite is None:  # whoever gives a suite is not looking for hand-ins
             row["note"] += f"; {NO_HAND_IN}"
@@ -14149,6 +14153,8 @@ def pair_equally_near(pairs: list[tuple[Submission, Submission]]) -> None:
             verdict = "cannot be told"
         elif hand_in.digest and script.digest and hand_in.digest != script.digest:
             verdict = OTHER_WORK if verdict == "same" else f"{OTHER_WORK}; {verdict}"
+            advice = "You changed section 3 after your last `prove`, so that work was not graded."
+            hand_in.row["feedback"] = f"{advice} {HAND_IN_AGAIN} {hand_in.row['feedback']}".strip()
         hand_in.row["script"] = verdict
 
 
@@ -14157,19 +14163,21 @@ def pair_equally_near(pairs: list[tuple[Submission, Submission]]) -> None:
 # ==================================================================================================
 # The gradebook starts from the list of people, so that nobody is left out by mistake.
 
-# The first words of rows that Canvas and Google Classroom put among the people.
-NOT_PEOPLE = ["points possible", "manual posting", "muted", "student test", "date", "points"]
-NOT_PEOPLE += ["pontos possiveis", "aluno teste", "data", "pontos"]
+# The rows that Canvas and Google Classroom put among the people, by their first cell or two.
+NOT_PEOPLE = ["points possible", "manual posting", "muted", "student test", "test student", "date"]
+NOT_PEOPLE += ["points", "pontos possiveis", "aluno teste", "teste aluno", "data", "pontos"]
 BEST_FIRST = ["reproduced", "not approved", "weakened", "mismatch", "unreadable"]
+EMAIL = r"([^@\s]+)@[^@\s]+"
+ID_NUMBER = r"(?:[^\W\d_]| )*(\d{3,})(?:[.,]0+)?"  # such as Participante101 and 101.0
+LOGIN = r"(?=.*[a-z])[a-z0-9._-]{3,}"
 
 
-@dataclass
+@dataclass(eq=False)
 class Person:
-    """One row of a roster."""
+    """One row of a roster. A row that is repeated is the same person again."""
 
     cells: list[str]
-    names: list[frozenset[str]]  # each is a set of words that, all together, name the person
-    label: str = ""  # what a message calls them
+    label: str = ""  # what a message calls them; it is empty if the row is not a person
 
 
 class Roster(NamedTuple):
@@ -14178,6 +14186,9 @@ class Roster(NamedTuple):
     headings: list[str]
     separator: str
     people: list[Person]
+    ids: dict[str, Person]
+    # A name is a set of words that, all together, name a person. It is filed under one of them.
+    names: dict[str, list[tuple[frozenset[str], Person]]]
 
 
 def read_roster(path: Path) -> Roster:
@@ -14189,36 +14200,81 @@ def read_roster(path: Path) -> Roster:
     )
     rows = [cells for _, cells in split_rows(text, separator, path, is_spaced=False)]
     if "\0" in text or len(rows) < 2:
-        raise LabError(f"{path}: not a class list; save it as CSV in UTF-8, with a header row")
+        raise LabError(f'{path}: not a class list; save it as "CSV UTF-8", with a header row')
     filled = [len(list(filter(str.strip, cells))) for cells in rows]
     if 2 * filled[0] < max(filled):
         raise LabError(f"{path}: its first row must be the header; delete what stands above")
+    if any(re.fullmatch(rf"{EMAIL}|\d{{3,}}([.,]0+)?", cell.strip()) for cell in rows[0]):
+        raise LabError(
+            f"{path}: its first row has an id or an e-mail address; add a header above it"
+        )
     width = max(map(len, rows))
     headings, *rows = (cells + [""] * (width - len(cells)) for cells in rows)
-    everyone = [Person(cells, []) for cells in rows]
-    people = [each for each in everyone if is_person(each.cells)]
-    columns = [list(column) for column in zip(*(each.cells for each in people), strict=True)]
-    joined = [  # a given name and a surname often have a column each
-        [f"{one} {other}" for one, other in zip(*pair, strict=True)]
-        for pair in itertools.pairwise(columns)
-        if all(is_name(cell) for column in pair for cell in column)
-    ]
-    for column in filter(can_name, columns + joined):
-        for person, cell in zip(people, column, strict=True):
-            person.names += names_in(cell)
-            if is_name(cell) and len(cell) > len(person.label):
-                person.label = cell.strip()
-    if not any(person.names for person in people):
-        raise LabError(f"{path}: no column tells the people apart; add their names, ids or e-mails")
+    distinct = {tuple(cells): Person(cells) for cells in rows}
+    people = [each for each in distinct.values() if is_person(each.cells)]
     for person in people:
-        person.label = person.label or next(filter(str.strip, person.cells))
-    return Roster(headings, separator, everyone)
+        person.label = next(filter(str.strip, person.cells))
+    columns = [[each.cells[index].strip() for each in people] for index in range(width)]
+    names = names_of(people, columns)
+    ids = ids_of(people, columns)
+    if not names and not ids:
+        raise LabError(f"{path}: no column tells the people apart; add their names, ids or e-mails")
+    return Roster(headings, separator, [distinct[tuple(cells)] for cells in rows], ids, names)
 
 
 def is_person(cells: list[str]) -> bool:
     """Say whether a row is a person. One with an e-mail address is, even if their name is Date."""
-    first = next(filter(str.strip, cells))
-    return " ".join(name_words(first)) not in NOT_PEOPLE or "@" in "".join(cells)
+    filled = list(filter(str.strip, cells))
+    starts = [" ".join(name_words(" ".join(filled[:count]))) for count in (1, 2)]
+    return set(starts).isdisjoint(NOT_PEOPLE) or "@" in "".join(cells)
+
+
+def ids_of(people: list[Person], columns: list[list[str]]) -> dict[str, Person]:
+    """Find each person's logins, e-mail names and numbers. What two people share is no id."""
+    holders = defaultdict(set)
+    for column in columns:
+        for pattern in (ID_NUMBER, LOGIN, EMAIL):
+            matches = [re.fullmatch(pattern, cell) for cell in column]
+            found = [
+                match and match[match.lastindex or 0].casefold().lstrip("0") for match in matches
+            ]
+            is_of_one_kind = all(
+                match or not cell for match, cell in zip(matches, column, strict=True)
+            )
+            differs = 2 * len(set(filter(None, found))) > len(column)
+            if pattern == EMAIL or (is_of_one_kind and differs):
+                for person, name in zip(people, found, strict=True):
+                    holders[name].add(person)
+    for person in people:  # a login such as "ana" would take the files of every Ana
+        for word in name_words(person.label):
+            if word.isalpha() and word in holders:
+                holders[word].add(person)
+    return {name: group.pop() for name, group in holders.items() if name and len(group) == 1}
+
+
+def names_of(
+    people: list[Person], columns: list[list[str]]
+) -> dict[str, list[tuple[frozenset[str], Person]]]:
+    """File each person under their names, and label them with the longest."""
+
+    def has_names(column: list[str]) -> bool:
+        return 2 * sum(map(is_name, column)) > len(column)
+
+    joined = [  # a given name and a surname often have a column each
+        [f"{one} {other}" for one, other in zip(*pair, strict=True)]
+        for pair in itertools.pairwise(columns)
+        if all(map(has_names, pair))
+    ]
+    names = defaultdict(list)
+    for column in filter(can_name, [*columns, *joined]):
+        for person, cell in zip(people, column, strict=True):
+            words = name_words(cell.partition("@")[0])
+            if is_name(cell) and (len(cell) > len(person.label) or not is_name(person.label)):
+                person.label = cell.strip()
+            if words and (is_name(cell) or ("@" in cell and len(words) > 1)):
+                for name in (words, ["".join(words)]):  # Canvas joins them, as in "limaana"
+                    names[max(name, key=len)].append((frozenset(name), person))
+    return names
 
 
 def is_name(cell: str) -> bool:
@@ -14229,7 +14285,7 @@ def is_name(cell: str) -> bool:
 def can_name(column: list[str]) -> bool:
     """A column names people if its cells all differ. Among full names, a few may be equal."""
     cells = [" ".join(name_words(cell)) for cell in column if name_words(cell)]
-    are_full_names = all(is_name(cell) and " " in cell for cell in cells)
+    are_full_names = 2 * sum(" " in cell for cell in cells) > len(cells)
     return len(set(cells)) == len(cells) or (are_full_names and len(set(cells)) > 0.8 * len(cells))
 
 
@@ -14244,78 +14300,107 @@ def name_words(text: str) -> list[str]:
     return [word.lstrip("0") or "0" for word in re.findall(r"[^\W_]+", plain)]
 
 
-def names_in(cell: str) -> list[frozenset[str]]:
-    """List the sets of words by which one cell names its person."""
-    words = name_words(cell.partition("@")[0])
-    names = [words]
-    numbers = list(filter(str.isdecimal, words))
-    if len(numbers) == 1 and "@" not in cell:  # as in Moodle's "Participant 101"
-        names.append(numbers)
-    if is_name(cell):  # Canvas joins the words, as in "limaana"
-        names.append(["".join(words)])
-    return [frozenset(name) for name in names if name and name != [""]]
+def people_named(text: str, roster: Roster) -> dict[Person, set[str]]:
+    """Find the people whom a text names, each with the words that do so.
+
+    "Ana Lima Souza" does not name Ana Lima as well, if both are on the roster.
+    """
+    words = set(name_words(text))
+    matched: dict[Person, set[str]] = defaultdict(set)
+    for word in sorted(words):
+        for name, person in roster.names.get(word, []):
+            if name <= words:
+                matched[person] |= name
+    return {
+        person: own
+        for person, own in matched.items()
+        if not any(own < others for others in matched.values())
+    }
 
 
-def people_named(text: str, roster: Roster) -> list[tuple[int, Person]]:
-    """List the people whom a text names, each with the size of the match, the fullest first."""
-    words = set(name_words(re.sub(r"\(\d+\)", " ", text)))  # a browser numbers its downloads
-    matches = []
-    for person in roster.people:
-        if matched := set().union(*(name for name in person.names if name <= words)):
-            matches.append((sum(map(len, matched)), person))
-    return sorted(matches, key=lambda match: -match[0])
+def ids_in(text: str) -> list[str]:
+    """List what may be an id in a path or in STUDENT: each number, and each run of a few words."""
+    found = [number.lstrip("0") for number in re.findall(r"\d{3,}", text)]
+    for chunk in re.findall(r"[\w.+-]+", nfc(text).casefold()):
+        words = list(re.finditer(r"[^\W_]+", chunk))
+        for index, first in enumerate(words):
+            found += [chunk[first.start() : last.end()] for last in words[index : index + 4]]
+    return found
 
 
-def best_matches(text: str, roster: Roster) -> list[Person]:
-    """Return the person whom a text names most fully, or all who fit it equally."""
-    matches = people_named(text, roster)
-    return [person for size, person in matches if size == matches[0][0]]
+def people_with_ids(text: str, roster: Roster) -> list[Person]:
+    """List the people whose id is in a text. If there are several, a name may tell which."""
+    people = unique(roster.ids[name] for name in ids_in(text) if name in roster.ids)
+    named = people_named(text, roster) if len(people) > 1 else {}
+    return [person for person in people if person in named] or people
 
 
-def owner_of(submission: Submission, roster: Roster) -> Person | None:
-    """Find the owner of a submission, by its path or else by STUDENT. Add a note if in doubt."""
-    by_student = best_matches(submission.row["student"], roster)
-    people = best_matches(" ".join(submission.found.steps), roster) or by_student
-    if len(people) != 1:
-        labels = first_few([person.label for person in people])
-        nobody = "it fits nobody on the roster (the class list)"
-        submission.doubt = f"it fits {labels} equally" if people else nobody
-    elif by_student and not any(person is people[0] for person in by_student):
-        submission.doubt = (
-            f"the path is that of {people[0].label}, "
-            f"but STUDENT names somebody else on the roster: {by_student[0].label}"
-        )
-    if submission.doubt:
-        add_note(submission, submission.doubt)
-    return people[0] if len(people) == 1 else None
+def path_of(found: Found) -> str:
+    return re.sub(r"\(\d+\)", " ", "/".join(found.steps))  # a browser numbers its downloads
+
+
+class Placer:
+    """Says whose a file is. An id in its path decides, or else a name there, or else STUDENT."""
+
+    def __init__(self, roster: Roster, files: list[Found]) -> None:
+        self.roster = roster
+        placed = [ids_in(path) for path in map(path_of, files) if people_with_ids(path, roster)]
+        self.usual = {name for names in placed for name in names}  # such as the year
+        self.id_sizes = {len(name) for name in self.usual & roster.ids.keys() if name.isdecimal()}
+
+    def students(self, student: str) -> list[Person]:
+        """List everybody on the roster whom STUDENT names."""
+        return unique([*people_named(student, self.roster), *people_with_ids(student, self.roster)])
+
+    def owner(self, found: Found, student: str = "") -> tuple[Person | None, str]:
+        """Return a file's owner, if there is exactly one, and any doubt about that."""
+        path, students = path_of(found), self.students(student)
+        people = people_with_ids(path, self.roster)
+        if not people:
+            for name in ids_in(path):
+                if name.isdecimal() and len(name) in self.id_sizes and name not in self.usual:
+                    return None, f"its path has the id {name}, which is nobody's on the roster"
+            named = people_named(path, self.roster)
+            sizes = {person: sum(map(len, words)) for person, words in named.items()}
+            people = [
+                person for person in sizes if sizes[person] == max(sizes.values())
+            ] or students
+        if not people:
+            return None, "it fits nobody on the roster (the class list)"
+        if len(people) > 1:
+            return None, f"it fits {first_few([person.label for person in people])} equally"
+        if students and people[0] not in students:
+            return people[0], (
+                f"the path is that of {people[0].label}, "
+                f"but STUDENT names somebody else on the roster: {students[0].label}"
+            )
+        return people[0], ""
 
 
 def match_roster(
     roster: Roster, submissions: list[Submission], others: list[Found]
 ) -> tuple[list[Submission | None], list[Submission], list[Found]]:
     """Return each roster row's best submission, and the submissions and files that fit nobody."""
-    handed_in = defaultdict(list)
-    unmatched = []
+    placer = Placer(roster, [each.found for each in submissions] + others)
+    handed_in, files, as_partner = defaultdict(list), defaultdict(list), defaultdict(list)
     for each in submissions:
-        if owner := owner_of(each, roster):
-            handed_in[id(owner)].append(each)
-            each.person = str(id(owner))
-        else:
-            each.person = each.found.file
-            unmatched.append(each)
-    files = defaultdict(list)
-    strays = []
+        owner, each.doubt = placer.owner(each.found, each.row["student"])
+        add_note(each, each.doubt)
+        each.person = str(id(owner)) if owner else each.found.file
+        handed_in[owner].append(each)
+        students = placer.students(each.row["student"])
+        for partner in students if len(students) > 1 else []:
+            if partner is not owner:
+                as_partner[partner].append(each.found.file)
     for found in others:
-        owners = best_matches(" ".join(found.steps), roster)
-        if len(owners) == 1:
-            files[id(owners[0])].append(found)
-        else:
-            strays.append(found)
-    counted = [
-        what_counts(handed_in[id(person)], files[id(person)]) if person.label else None
-        for person in roster.people
-    ]
-    return counted, unmatched, strays
+        files[placer.owner(found)[0]].append(found)
+    counted = {}
+    for person in unique(roster.people):
+        if person.label:
+            counted[person] = what_counts(handed_in[person], files[person])
+            if as_partner[person]:
+                add_note(counted[person], f"named as a partner in {first_few(as_partner[person])}")
+    return list(map(counted.get, roster.people)), handed_in[None], files[None]
 
 
 def what_counts(own: list[Submission], files: list[Found]) -> Submission:
@@ -14328,6 +14413,8 @@ def what_counts(own: list[Submission], files: list[Found]) -> Submission:
         own,
         key=lambda each: (
             each.row["done"] == "",
+            bool(each.doubt),  # STUDENT names only somebody else
+            each.row["verdict"] == "mismatch",
             -(each.row["done"] or 0),
             BEST_FIRST.index(each.row["verdict"]),
             each.found.kind == "script",
@@ -14393,6 +14480,43 @@ def our_headings(roster: Roster | None) -> list[str]:
     """Name our columns. If the roster already uses a name, ours gets the prefix "lab_"."""
     taken = roster.headings if roster else []
     return [f"lab_{key}" if key in taken else key for key in GRADEBOOK_KEYS]
+
+
+class Fill(NamedTuple):
+    """The column of a roster that takes the grades, and the points for all six exercises."""
+
+    roster: Roster
+    column: int
+    points: float
+
+    def lines(self, grades: Iterable[str]) -> list[list[str]]:
+        """Return the roster's header and rows. A row with no grade stays as it came."""
+        lines = [self.roster.headings]
+        for person, mark in zip(self.roster.people, grades, strict=False):
+            lines.append(list(person.cells))
+            lines[-1][self.column] = mark or person.cells[self.column]
+        return lines
+
+    def grade_of(self, submission: Submission | None) -> str:
+        """Give a person's points, or "" if the instructor must decide."""
+        row = submission.row if submission else {}
+        if row.get("verdict") not in ("reproduced", "not approved") or row["done"] == "":
+            return ""
+        text = f"{self.points * row['done'] / len(EXERCISES):.2f}".rstrip("0").rstrip(".")
+        return text.replace(".", ",") if self.roster.separator == ";" else text
+
+
+def read_fill(written: str, roster: Roster) -> Fill:
+    """Read what --fill says: COLUMN=POINTS."""
+    name, _, points = written.rpartition("=")
+    if not re.fullmatch(r"[0-9]{1,6}([.,][0-9]+)?", points.strip()):
+        raise LabError('--fill: write the column and its points, as in --fill "Lab 1=10"')
+    headings = [nfc(heading.strip()) for heading in roster.headings]
+    if nfc(name.strip()) not in headings:
+        raise LabError(str(not_among(("--fill",), name, headings)))
+    if headings.count(nfc(name.strip())) > 1:
+        raise LabError(f"--fill: the roster has the column {name} twice; rename one")
+    return Fill(roster, headings.index(nfc(name.strip())), float(points.replace(",", ".")))
 
 
 # ==================================================================================================
@@ -16115,12 +16239,13 @@ def result_columns(with_text: bool) -> list[str]:
 
 def render_gradebook(book: Gradebook) -> str:
     """Write the gradebook. The cells of a roster go back as they came, for its platform to read."""
+    separator = book.roster.separator if book.roster else ","
     ours: list[list[Json]] = [our_headings(book.roster)]
     for row in gradebook_rows(book):
         capped = {**row, "same_work_as": first_few(row["same_work_as"])}
-        ours.append([csv_cell(capped[key]) for key in GRADEBOOK_KEYS])
+        ours.append([csv_cell(capped[key], separator) for key in GRADEBOOK_KEYS])
     lines = [theirs + cells for theirs, cells in zip(roster_cells(book), ours, strict=True)]
-    return BYTE_ORDER_MARK + csv_lines(lines, "\r\n", book.roster.separator if book.roster else ",")
+    return BYTE_ORDER_MARK + csv_lines(lines, "\r\n", separator)
 
 
 def gradebook_json(book: Gradebook) -> str:
@@ -16145,8 +16270,8 @@ def csv_lines(lines: Iterable[Sequence[Json]], line_end: str, separator: str = "
     return text.getvalue()
 
 
-def csv_cell(value: Json) -> Json:
-    """Put an apostrophe before what would start a formula, whichever separator is assumed.
+def csv_cell(value: Json, separator: str = ",") -> Json:
+    """Put an apostrophe before what would start a formula, even if another separator is assumed.
 
     >>> csv_cell("=1+1"), csv_cell("a; @b"), csv_cell(-1)
     ("'=1+1", "a; '@b", -1)
@@ -16154,9 +16279,9 @@ def csv_cell(value: Json) -> Json:
     if not isinstance(value, str):
         return value
     text = printable(" ".join(value.split()))
-    return shorten(
-        re.sub(r'((?:^|;)[ "]*)(?=[-=+@\uff1d\uff0b\uff0d\uff20])', r"\1'", text), 32_000
-    )
+    starts = "^|;" if separator == "," else "^|[;,]"
+    guarded = re.sub(rf'((?:{starts})[ "]*)(?=[-=+@\uff1d\uff0b\uff0d\uff20])', r"\1'", text)
+    return shorten(guarded, 32_000)
 
 
 def json_text(value: Json) -> str:
@@ -16263,9 +16388,15 @@ def cmd_verify(args: Args) -> int:
         roster = read_roster(Path(args.roster)) if args.roster else None
         if args.csv:
             require_own_gradebook(Path(args.csv), args.roster, roster)
+        fill = plan_upload(args, roster) if args.fill else None
         book, is_class = verify_files(args, inputs, roster)
-    if args.csv:
-        write_files({Path(args.csv): render_gradebook(book)})
+    texts = {Path(args.csv): render_gradebook(book)} if args.csv else {}
+    if fill:
+        grades = [fill.grade_of(each) for _, each in book.rows]
+        require_own_csv(upload_path(args), fill.lines(grades), len(fill.roster.headings))
+        sheet = csv_lines(fill.lines(grades), "\r\n", fill.roster.separator)
+        texts[upload_path(args)] = BYTE_ORDER_MARK + sheet
+    write_files(texts)
     if args.json:
         print(gradebook_json(book), end="")
         if book.strays:
@@ -16276,7 +16407,28 @@ def cmd_verify(args: Args) -> int:
         print("\n".join(verdict_line(person, each) for person, each in book.rows if each))
         if is_class:
             print(render_text(class_tables(book)))
+    if fill:
+        left = {who for who, each in book.rows if who and each and not fill.grade_of(each)}
+        line = (
+            f"{upload_path(args)} is ready to upload. Cells left for you to fill in: {len(left)}."
+        )
+        print(printable(line), file=sys.stderr if args.json else None)
     return verify_exit_code(book)
+
+
+def plan_upload(args: Args, roster: Roster | None) -> Fill:
+    """Read --fill, and make sure before any work that its sheet may be written."""
+    if roster is None or not args.csv:
+        raise LabError("--fill: add --roster FILE and --csv FILE")
+    if upload_path(args).resolve() == Path(args.roster).resolve():
+        raise not_ours(upload_path(args), "this is the roster")
+    fill = read_fill(args.fill, roster)
+    require_own_csv(upload_path(args), fill.lines(itertools.repeat("0")), len(roster.headings))
+    return fill
+
+
+def upload_path(args: Args) -> Path:
+    return Path(args.csv).with_suffix(".upload.csv")
 
 
 def require_own_gradebook(path: Path, roster_name: str | None, roster: Roster | None) -> None:
@@ -16301,7 +16453,8 @@ def verify_exit_code(book: Gradebook) -> int:
 def verify_files(args: Args, inputs: Inputs, roster: Roster | None) -> tuple[Gradebook, bool]:
     """Find and examine what `verify` was asked about. Say too whether that is a class."""
     paths = paths_to_verify(args, inputs.suite)
-    ours = {os.path.realpath(path) for path in (args.csv, args.roster) if path}
+    own_files = (args.csv, args.roster, args.csv and upload_path(args))
+    ours = {os.path.realpath(path) for path in own_files if path}
     found = [each for each in search(paths, inputs.zips) if os.path.realpath(each.file) not in ours]
     others = [each for each in found if each.kind in ("other", "unreadable")]
     files = [each for each in found if each.kind not in ("other", "unreadable")]
@@ -17494,6 +17647,10 @@ ARGUMENTS: dict[str, Doc] = {
         "metavar": "FILE",
         "help": "your class list as a CSV file; the gradebook then has a row for each person",
     },
+    "--fill": {
+        "metavar": "COLUMN=POINTS",
+        "help": "also write the roster with this column filled in, to upload to your platform",
+    },
     "--csv:run": {
         "metavar": "FILE",
         "help": "also write the results to this CSV file, with a row for each spec and case",
@@ -17615,7 +17772,8 @@ COMMAND_LINES = {
     "verify": (
         cmd_verify,
         "check evidence by computing it again, or grade a whole class's hand-ins",
-        "evidence --csv --roster --suite --replies --ledger --checks --timeout:verify --worker",
+        "evidence --csv --roster --fill --suite --replies --ledger --checks --timeout:verify "
+        "--worker",
     ),
     "init": (cmd_init, "write a built-in suite as a file to edit; never overwrites", "name file"),
     "check": (
