@@ -12985,7 +12985,7 @@ def texts_with_slot_marks(written: Json, place: Place = ()) -> Iterator[tuple[Pl
     """Yield each text that may have a slot, with its place and the list or object that holds it."""
     for step, child in children_of(written):
         if isinstance(child, str):
-            if ("{{" in child or "$" in child) and step != "template":
+            if ("{{" in child or "$" in child) and step not in ("template", "id"):
                 yield (*place, step), written, child
         elif place or step not in ("variables", "withheld", "schema"):
             yield from texts_with_slot_marks(child, (*place, step))
