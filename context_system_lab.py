@@ -10550,11 +10550,16 @@ def release_trials(suite: Suite, spec: Spec, graded: Graded) -> Iterator[Trial]:
         ):
             advice = "Mend the prompt, or add cases with no scripted reply."
             yield replace(trial, failed=0, shortfall=f"{trial.shortfall} {advice}")
-        for found in judge_requirements({**suite, "cases": answered_cases(suite, graded)}, graded):
+        # A case that a guard stops adds to the sample, since it is run. A scripted reply does not.
+        unscripted = [case for case in suite["cases"] if all("reply" not in each for each in turns_of(case))]
+        samples = judge_requirements({**suite, "cases": unscripted}, graded)
+        rates = judge_requirements({**suite, "cases": answered_cases(suite, graded)}, graded)
+        for found, own in zip(samples, rates, strict=True):
+            is_too_low = own["total"] and own["pass_rate"] < own["min_pass_rate"]
             yield Trial(
                 code="model",
                 planned=1,
-                passed=found["verdict"] in ("pass", "no_cases"),
+                passed=found["verdict"] in ("pass", "no_cases") and not is_too_low,
                 shortfall=f"A model's own replies do not meet requirement {found['id']}.",
             )
     yield from distinct_input_trials(suite, spec, graded)
