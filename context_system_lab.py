@@ -16433,7 +16433,8 @@ FILES_FOR_A_WORKER = 20  # with fewer files, starting a worker takes more time t
 
 def tell(text: str) -> None:
     """Print one line to stderr, so that it does not mix with the results."""
-    print(printable(text), file=sys.stderr, flush=True)
+    with suppress(OSError):  # a job does not fail because nobody reads its messages
+        print(printable(text), file=sys.stderr, flush=True)
 
 
 def cmd_bad(args: Args) -> int:
@@ -18023,16 +18024,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         with ExitStack() as undo:
             code = dispatch(argv, args, undo)
         print(end="", flush=True)  # so that a closed pipe shows here, and not after the return
-        return code
     except (Exception, KeyboardInterrupt) as error:
         if isinstance(error, MemoryError):
             error.__traceback__ = error.__context__ = None  # their frames hold that memory
         lines = explain_failure(error)
-    if lines and args.recorded_exit is not None:
-        lines.append(
-            "Even so, the job's decision was recorded, and the exit code is that decision's."
-        )
-    with suppress(OSError):
+        code = COULD_NOT if args.recorded_exit is None else int(args.recorded_exit)
+        if lines and args.recorded_exit is not None:
+            lines.append("Even so, the decision was recorded, and the exit code is that decision's.")
         for line in lines:
             tell(line)
     for stream in (sys.stdout, sys.stderr):
@@ -18040,7 +18038,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(end="", file=stream, flush=True)
         except OSError:  # it is closed; Python's own last flush would fail too, and exit 120
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-    return COULD_NOT if args.recorded_exit is None else int(args.recorded_exit)
+    return code
 
 
 def run_and_exit() -> NoReturn:
