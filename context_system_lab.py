@@ -10551,7 +10551,9 @@ def release_trials(suite: Suite, spec: Spec, graded: Graded) -> Iterator[Trial]:
             advice = "Mend the prompt, or add cases with no scripted reply."
             yield replace(trial, failed=0, shortfall=f"{trial.shortfall} {advice}")
         # A case that a guard stops adds to the sample, since it is run. A scripted reply does not.
-        unscripted = [case for case in suite["cases"] if all("reply" not in each for each in turns_of(case))]
+        unscripted = [
+            case for case in suite["cases"] if all("reply" not in each for each in turns_of(case))
+        ]
         samples = judge_requirements({**suite, "cases": unscripted}, graded)
         rates = judge_requirements({**suite, "cases": answered_cases(suite, graded)}, graded)
         for found, own in zip(samples, rates, strict=True):
@@ -18030,7 +18032,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         lines = explain_failure(error)
         code = COULD_NOT if args.recorded_exit is None else int(args.recorded_exit)
         if lines and args.recorded_exit is not None:
-            lines.append("Even so, the decision was recorded, and the exit code is that decision's.")
+            lines.append(
+                "Even so, the decision was recorded, and the exit code is that decision's."
+            )
         for line in lines:
             tell(line)
     for stream in (sys.stdout, sys.stderr):
