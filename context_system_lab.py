@@ -16920,7 +16920,8 @@ def try_to_release(out: Outputs, job: Job, spec: Spec) -> bool:
     planned = read_entry(
         ledger.line_for("promote", spec) | job.who_answers(spec)._asdict() | released
     )
-    if not args.again and any(behaves_alike(each, planned) for each in ledger.undone):
+    is_welcome = args.again or any(is_same_release(each, planned) for each in ledger.standing[-1:])
+    if not is_welcome and any(behaves_alike(each, planned) for each in ledger.undone):
         options["rolled_back"] = True
     specs = [spec]
     if not ledger.standing:
