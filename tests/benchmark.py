@@ -1,10 +1,12 @@
 """Times whole runs of the module: `python -m tests.benchmark`. The test command leaves it out.
 
 Each figure is the median of three processes. CPU time and memory need Linux or macOS.
+The journal is opened only once, and `python -m tests.benchmark journal` runs that job alone.
 The last table runs each input that could grow faster than its size, and one ten times as large.
 """
 
 import contextlib
+import hashlib
 import io
 import json
 import os
@@ -23,6 +25,7 @@ from tests.server import Server, fine
 from tests.support import (
     AS_BLOCK,
     DONE,
+    ROOT,
     SCRIPT,
     dated,
     digest_of,
@@ -46,25 +49,32 @@ from tests.support import (
 MEMORY_UNIT = 2**20 if sys.platform == "darwin" else 2**10
 
 
+def timed_once(command):
+    """The wall time, CPU time and peak memory of a process that must exit 0."""
+    started = time.perf_counter()
+    child = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, child.returncode, used = os.wait4(child.pid, 0)
+    wall = time.perf_counter() - started
+    if child.returncode:
+        sys.exit(f"{command} failed")
+    return wall, used.ru_utime + used.ru_stime, used.ru_maxrss / MEMORY_UNIT
+
+
 def timed(*args):
-    """The wall time, CPU time and peak memory of a command that must exit 0."""
+    """The medians of three runs of a command."""
     runs = []
     for _ in range(3):
         with tempfile.TemporaryDirectory() as out:
-            started = time.perf_counter()
-            command = [sys.executable, SCRIPT, *map(str, args), "--out", out]
-            child = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-            _, child.returncode, used = os.wait4(child.pid, 0)
-            wall = time.perf_counter() - started
-        if child.returncode:
-            sys.exit(f"{args} failed")
-        runs.append((wall, used.ru_utime + used.ru_stime, used.ru_maxrss / MEMORY_UNIT))
+            runs.append(timed_once([sys.executable, SCRIPT, *map(str, args), "--out", out]))
     return list(map(statistics.median, zip(*runs, strict=True)))
 
 
-def measure(name, *args):
-    wall, cpu, memory = timed(*args)
+def show(name, wall, cpu, memory):
     print(f"{name:32} {wall:6.2f} s wall {cpu:6.2f} s CPU {memory:5.0f} MiB", flush=True)
+
+
+def measure(name, *args):
+    show(name, *timed(*args))
 
 
 def write_suite(path, count, spec=None, **change):
@@ -243,6 +253,39 @@ def write_class(count):
     return "class"
 
 
+OPEN_JOURNAL = f"""
+import resource, sys
+sys.path.insert(0, {str(ROOT)!r})
+if sys.platform != "darwin":  # macOS has no such limit
+    resource.setrlimit(resource.RLIMIT_AS, (2 * 10**9, 2 * 10**9))
+import context_system_lab as lab
+gate = lab.ToolGate([{{"name": "pay", "needs_key": True}}], {{}}, journal="journal.jsonl")
+again = gate.call(lab.Caller("u0", "clerk", "east"), "pay", {{"idempotency_key": "first"}})
+sys.exit((again.decision, again.outcome) != ("replayed", "ok"))
+"""
+
+
+def write_journal(count):
+    """One real call, and copies of its lines with other keys, other work and 10,000 actors."""
+    gate = lab.ToolGate([{"name": "pay", "needs_key": True}], {"pay": len}, journal="journal.jsonl")
+    gate.call(lab.Caller("u0", "clerk", "east"), "pay", {"idempotency_key": "first"})
+    lines = [json.loads(line) for line in Path("journal.jsonl").read_bytes().splitlines()]
+    with open("journal.jsonl", "a") as file:
+        for index in range(1, count):
+            change = {"actor": f"u{index % 10_000}"}
+            for name in ("key", "job"):
+                digest = hashlib.sha256(f"{name} {index}".encode()).hexdigest()
+                change[name] = digest[: len(lines[0][name])]
+            file.writelines(json.dumps(line | change) + "\n" for line in lines)
+
+
+def measure_journal():
+    """Open a journal under a memory cap of 2 GB, and insist that its oldest key still holds."""
+    write_journal(1_000_000)
+    show("a journal of 1000000 calls", *timed_once([sys.executable, "-c", OPEN_JOURNAL]))
+    os.remove("journal.jsonl")
+
+
 def main():
     path = Path("suite.json")
     measure("prove", "prove")
@@ -255,10 +298,11 @@ def main():
     measure_calls(write_suite(path, 400, reply=None))
     measure_https(measure, write_suite(path, 400, reply=None))
     measure_long_prompt()
+    measure_journal()
     measure_growth()
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
-        main()
+        measure_journal() if sys.argv[1:] == ["journal"] else main()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import tracemalloc
 from pathlib import Path
 
 import context_system_lab as lab
@@ -13,7 +14,7 @@ import os, sys
 sys.path.insert(0, {str(ROOT)!r})
 import context_system_lab as lab
 gate = lab.ToolGate({PAY}, {{"pay": lambda _: os._exit(9)}}, journal="j.jsonl")
-gate.call(lab.Caller(tenant="east"), "pay", {{"eur": 5, "idempotency_key": "a"}})
+gate.call(lab.Caller("u1", tenant="east"), "pay", {{"eur": 5, "idempotency_key": "a"}})
 """
 
 
@@ -66,6 +67,33 @@ class Journal(InFolder):
         for key, result in [("a", deep), ("b", float("nan"))]:
             pay(self.gate(lambda _, r=result: r, keep_text=True), key)
             self.assertEqual(pay(self.gate(), key).result, str(result))
+
+    def test_a_journal_is_opened_in_less_memory_than_its_size(self):
+        gate = lab.ToolGate([{"name": "pay"}], {"pay": len}, journal="j.jsonl", keep_text=True)
+        pay(gate, "a", "x" * 2_000)
+        started, ended = journal()
+        # The arguments of a "started" line are needed by no replay and no audit.
+        del ended["arguments"]
+        with open("j.jsonl", "a") as file:
+            for number in range(2_000):
+                change = {"key": f"key {number}", "job": f"job {number}"}
+                file.writelines(json.dumps(line | change) + "\n" for line in (started, ended))
+        tracemalloc.start()
+        self.addCleanup(tracemalloc.stop)
+        self.assertEqual(len(self.gate().audit), 2_001)
+        self.assertLess(tracemalloc.get_traced_memory()[1], os.path.getsize("j.jsonl") / 2)
+
+    def test_the_lines_before_a_damaged_one_count_once_after_the_repair(self):
+        gate = self.gate()
+        for key in "ab":
+            pay(self.gate(), key)
+        sound = Path("j.jsonl").read_bytes()
+        Path("j.jsonl").write_bytes(sound + b"garbage\n")
+        for _ in range(2):
+            self.assertRaises(lab.LabError, pay, gate, "c")
+        Path("j.jsonl").write_bytes(sound)
+        self.assertEqual([pay(gate, key).reason for key in "cd"], ["ok", "tool_rate_limited"])
+        self.assertEqual(len(gate.audit), 4)
 
 
 class SharedJournal(InFolder):

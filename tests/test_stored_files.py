@@ -81,6 +81,8 @@ class WithStoredFiles(InFolder):
         ]
         self.assertEqual([each.decision for each in again], ["replayed"] * 2)
         self.assertEqual([each.outcome for each in again], ["ok", "timeout"])
+        other = gate.call(lab.Caller("other"), "pay", {"eur": 1, "idempotency_key": "a"})
+        self.assertEqual((other.reason, other.result), ("tool_key_conflict", None))
         return again
 
 

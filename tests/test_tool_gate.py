@@ -1,3 +1,4 @@
+import contextlib
 import random
 import unittest
 import uuid
@@ -15,6 +16,10 @@ QTY = CLOSED | {"properties": {"qty": {"type": "integer"}}, "required": ["qty"]}
 
 def keyed(key, qty=1):
     return {"qty": qty, "idempotency_key": key}
+
+
+def not_found(arguments):
+    raise lab.LabError("no such order")
 
 
 def case_row(tool, *arguments, spec=None, **case):
@@ -147,7 +152,7 @@ class AsALibrary(unittest.TestCase):
 
         gate = lab.ToolGate([{"name": "buy"}], {"buy": lambda arguments: Later()})
         self.assertEqual(gate.call(CLERK, "buy", {"qty": {1}}).reason, "tool_arguments")
-        self.assertEqual((gate.call(CLERK, "buy").outcome, len(gate.audit)), ("error", 2))
+        self.assertEqual((gate.call(CLERK, "buy").outcome, len(gate.audit)), ("timeout", 2))
 
     def test_the_key_is_handed_on_only_where_the_tool_asks(self):
         for pass_key, given, wanted in [
@@ -181,10 +186,10 @@ class AsALibrary(unittest.TestCase):
     def test_limit_and_circuit_follow_the_clock(self):
         now = [0]
         tools = [{"name": "ping", "max_calls": 1}, {"name": "down"}]
-        gate = lab.ToolGate(tools, {"ping": len, "down": lambda _: 1 / 0}, clock=lambda: now[0])
+        gate = lab.ToolGate(tools, {"ping": len, "down": not_found}, clock=lambda: now[0])
         for name in ("ping", "down", "down", "down"):
             last = gate.call(CLERK, name)
-        self.assertEqual((last.outcome, type(last.result)), ("error", ZeroDivisionError))
+        self.assertEqual((last.outcome, type(last.result)), ("error", lab.LabError))
         for now[0], wanted in [
             (59, ["tool_rate_limited", "tool_circuit_open"]),
             (60, ["ok", "ok"]),
@@ -196,34 +201,115 @@ class AsALibrary(unittest.TestCase):
         got = [gate.call(CLERK._replace(tenant=t), "buy", keyed("a")).decision for t in "aba"]
         self.assertEqual(got, ["allowed", "allowed", "replayed"])
 
-    def test_no_denied_call_reaches_a_handler_and_no_key_has_two_effects(self):
-        rng, decisions = random.Random(4), Counter()
-        tool = {
-            "name": "buy",
-            "needs_key": True,
-            "parameters": QTY,
-            "roles": ["clerk"],
-            "max_calls": 6,
-        }
+
+class Circuit(InFolder):
+    def denied(self, calls, later=0):
+        """Whom a tool denies after these calls. A capital letter is a success of that actor."""
+
+        def find(arguments):
+            if not arguments["exists"]:
+                raise KeyError if arguments["n"] % 2 else lab.LabError("no such order")
+
+        now, journal = [0], f"{uuid.uuid4()}.jsonl"
+
+        def start():
+            tools = [{"name": "find"}]
+            return lab.ToolGate(tools, {"find": find}, clock=lambda: now[0], journal=journal)
+
+        def call(gate, actor, **arguments):
+            return gate.call(CLERK._replace(id=actor.lower()), "find", arguments)
+
+        gate = start()
+        for number, actor in enumerate(calls):
+            self.assertEqual(call(gate, actor, exists=actor.isupper(), n=number).reason, "ok")
+        now[0] = later
+        return "".join(
+            actor
+            for actor in "abcd"
+            if call(start(), actor, exists=True).reason == "tool_circuit_open"
+        )
+
+    def test_a_tool_rests_for_who_failed_three_times_and_for_all_after_three_actors(self):
+        for calls, denied in [
+            ("aa", ""),
+            ("aaa", "a"),
+            ("aaAaa", ""),
+            ("aBaBaB", "a"),
+            ("ababab", "ab"),
+            ("abc", "abcd"),
+            ("aabbc", "abcd"),
+            ("abDc", ""),
+        ]:
+            self.assertEqual(self.denied(calls, later=59), denied, calls)
+            self.assertEqual(self.denied(calls, later=60), "", calls)
+
+
+class AnySequence(InFolder):
+    """Callers, keys, exceptions and restarts are drawn at random, for two gates on one journal."""
+
+    TOOL = {"name": "buy", "parameters": QTY, "roles": ["clerk"], "max_calls": 6}
+    ENDINGS = [None] * 4 + [lab.LabError] * 4 + [TimeoutError, KeyError, OSError, KeyboardInterrupt]
+
+    def play(self, seed):
+        rng, now, runs, effects, seen = random.Random(seed), [0], [], {}, []
+        tool = self.TOOL | {"needs_key": seed % 4 > 0}
+        options = {"journal": f"{seed}.jsonl", "keep_text": seed % 2 == 1} if seed % 5 else {}
+        in_doubt = set()
+
+        def handler(arguments):
+            ending, receipt = rng.choice(self.ENDINGS), f"receipt {len(runs)}."
+            runs.append(receipt)
+            if tool["needs_key"]:
+                self.assertNotIn((caller.tenant, qty), in_doubt)
+            if ending is not lab.LabError and key:
+                effects.setdefault((caller.tenant, key), []).append((caller.id, receipt))
+            if ending not in (None, lab.LabError):
+                in_doubt.add((caller.tenant, qty))
+            if ending:
+                raise ending(receipt)
+            return receipt
+
+        def start():
+            return lab.ToolGate([tool], {"buy": handler}, clock=lambda: now[0], **options)
+
+        gates = [start(), start()] if options else [start()]
         for _ in range(40):
-            outcomes, effects = [], Counter()
+            now[0] += rng.choice([0] * 9 + [61])
+            which = rng.randrange(len(gates))
+            if options and rng.random() < 0.15:
+                gates[which] = start()
+            role, tenant = (
+                rng.choice(["clerk"] * 9 + ["guest"]),
+                rng.choice(["east"] * 4 + ["west"]),
+            )
+            caller = lab.Caller(rng.choice(["u1", "u1", "u2", 3]), role, tenant)
+            key, qty, before = (
+                rng.choice([*"abcdef", None]),
+                rng.choice([1, 1, 2, 3, "x"]),
+                len(runs),
+            )
+            with contextlib.suppress(KeyboardInterrupt):
+                gates[which].call(caller, "buy", keyed(key, qty))
+            attempt = gates[which].audit[-1]
+            self.assertNotIsInstance(attempt.result, AssertionError)
+            self.assertEqual(len(runs) - before, attempt.decision == "allowed")
+            self.assertLessEqual(len(effects.get((tenant, key), [])), 1)
+            if attempt.decision == "replayed":
+                [(owner, receipt)] = effects[tenant, key]
+                self.assertEqual(owner, caller.id)
+                self.assertTrue(attempt.result is None or receipt in str(attempt.result))
+            if attempt.decision == "denied":
+                self.assertIsNone(attempt.result)
+            seen.append(attempt.reason)
+        self.assertEqual([each.reason for each in (start() if options else gates[0]).audit], seen)
+        return seen
 
-            def handler(arguments, outcomes=outcomes):
-                outcomes.append(rng.choice([None, None, TimeoutError, OSError]))
-                if outcomes[-1]:
-                    raise outcomes[-1]
-
-            gate = lab.ToolGate([tool], {"buy": handler}, clock=lambda: 0)
-            for _ in range(25):
-                key, before = rng.choice([*"abcdef", None]), len(outcomes)
-                caller = CLERK._replace(role=rng.choice(["clerk"] * 5 + ["guest"]))
-                attempt = gate.call(caller, "buy", keyed(key, rng.choice([1, 2, 3, "x"])))
-                self.assertEqual(len(outcomes) - before, attempt.decision == "allowed")
-                effects[key] += sum(outcome is not OSError for outcome in outcomes[before:])
-                decisions[attempt.reason] += 1
-            self.assertLessEqual(max(effects.values()), 1)
-            self.assertEqual(len(gate.audit), 25)
-        self.assertGreaterEqual(len(decisions), 8, decisions)
+    def test_a_key_has_one_effect_and_nobody_gets_the_result_of_another(self):
+        reasons = Counter()
+        for seed in range(40):
+            with self.subTest(seed=seed):
+                reasons.update(self.play(seed))
+        self.assertEqual(len(reasons), 9, reasons)
 
 
 class WithAJournal(InFolder):

@@ -65,9 +65,9 @@ class Loop(InFolder):
             (lambda _: "", '""'),
             (lambda _: None, "null"),
             (lambda _: loop, '"[[...]]"'),
-            (raising(ValueError("password")), '{"error": "the tool failed"}'),
+            (raising(lab.LabError("password")), '{"error": "the tool failed"}'),
             (
-                raising(TimeoutError()),
+                raising(ValueError("password")),
                 '{"error": "the outcome is unknown; the call may have had its effect"}',
             ),
         ]:
@@ -161,6 +161,41 @@ class Loop(InFolder):
             save(own_suite(spec | change, case, tools=tools))
             said = [self.cli(0, "run", "suite.json").out, self.cli(0, "check", "suite.json").err]
             self.assertEqual(["response_format" in text for text in said], [warned] * 2)
+
+
+class AnAnswerBesideADeniedCall(InFolder):
+    PROMISE = "Your refund is done."
+    NO_STEPS = own_spec(messages=[says("system", "Help.")])
+
+    def test_it_goes_to_a_person_whatever_the_reason_of_the_denial(self):
+        conflict = [("find", {"id": number, "idempotency_key": "k"}) for number in (1, 2)]
+        for made in ([("old", {})], [("unheard_of", {})], [("find", "[")], conflict):
+            for more in ([], [("find", {})]):
+                chat, _ = agent([calls(*made, *more, text=self.PROMISE)], spec=self.NO_STEPS)
+                turn = chat.ask("Refund me.")
+                self.assertEqual((turn.output, turn.escalated), (None, True), made)
+                self.assertRegex(" ".join(turn.findings), "^tool_")
+
+    def test_so_does_an_answer_that_proposes_a_denied_action(self):
+        proposing = lab.Reply(json.dumps(output(proposed_action="old", citations=[])))
+        turn = agent([proposing], spec=make_spec(required_variables=[]))[0].ask("Refund me.")
+        self.assertEqual((turn.output, turn.findings), (None, ["tool_removed:old"]))
+
+    def test_an_answer_stands_beside_an_allowed_call_and_after_the_model_saw_the_denial(self):
+        chat, _ = agent([calls(("find", {}), text="Found.")], spec=self.NO_STEPS)
+        self.assertEqual(chat.ask("Where?").output, "Found.")
+        chat, _ = agent([calls(("old", {}), text=self.PROMISE), lab.Reply("I cannot.")])
+        turn = chat.ask("Refund me.")
+        self.assertEqual((turn.output, turn.escalated), ("I cannot.", False))
+
+    def test_checks_still_grade_it_and_the_evidence_counts_the_escalation(self):
+        denied = {"findings": ["tool_removed:old"]}
+        for check, passed in [("mentions", True), ("never", False)]:
+            suite = own_suite(case={"expect": denied | {check: ["refund"]}}, tools=TOOLS)
+            run = lab.run_suite(suite, lambda request: calls(("old", {}), text=self.PROMISE))
+            [row] = run["evals"]["v1"]["rows"]
+            self.assertEqual((row["passed"], row["escalated"]), (passed, True))
+            self.assertEqual(run["evals"]["v1"]["escalation"]["rate"], 1)
 
 
 class ResultsByArguments(InFolder):
