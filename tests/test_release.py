@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 from pathlib import Path
 from unittest import mock
@@ -35,6 +36,11 @@ def visits(count):
         nominal | {"id": str(index), "variables": nominal["variables"] | {"visit": index}}
         for index in range(count)
     ]
+
+
+def flags_for(server, *more):
+    """The server's flags, with its usual model unless another is given."""
+    return ["--endpoint", server.url, *more] if "--model" in more else [*server.flags, *more]
 
 
 class Release(WithSpecs):
@@ -113,8 +119,8 @@ class Release(WithSpecs):
 
     def test_a_restored_spec_that_now_fails_still_becomes_active(self):
         self.promote("a", "b")
-        suite_with(policy={"new_rule": True})
-        self.assertIn("policy_violated:new_rule", self.cli(2, "rollback", "suite.json").out)
+        suite_with(cases=[lab.FIXTURES[0] | {"expect": {"mentions": ["a new fact"]}}])
+        self.assertIn("rubric:", self.cli(2, "rollback", "suite.json").out)
         self.assertEqual(self.active(), "a")
 
     def test_a_stored_spec_that_was_edited_is_refused(self):
@@ -127,7 +133,6 @@ class Release(WithSpecs):
         self.promote("a", "b")
         Path("o/report.html").mkdir(parents=True)
         self.cli(1, "release", "suite.json", "--out", "o", "c")
-        self.cli(1, "rollback", "suite.json", "--out", "o")
         self.assertEqual(self.active(), "b")
         self.cli(0, "release", "suite.json", "--ledger", "other.jsonl", "c")
         self.assertEqual((self.active(), lab.active_spec("other.jsonl")), ("b", TWINS[2]))
@@ -138,8 +143,6 @@ class Release(WithSpecs):
             for name in "ab":
                 self.cli(0, "release", "suite.json", name, *server.flags)
             self.cli(0, "verify", "--suite", "suite.json")
-            server.answer = lambda body: (400, b"")
-            self.cli(1, "rollback", "suite.json", *server.flags)
             server.answer = lambda body: completion("Hm.")
             self.cli(2, "release", "suite.json", "c", *server.flags)
             self.assertEqual(self.active(), "b")
@@ -197,7 +200,7 @@ class TheModelIsPartOfIt(InFolder):
         save(own_suite(**settings | {"gate": {"pass_rate": 0, "canary": 0}} | change))
 
     def release(self, code, server, *more):
-        return self.cli(code, "release", "suite.json", *server.flags, *more)
+        return self.cli(code, "release", "suite.json", *flags_for(server, *more))
 
     def count_standing(self, server):
         """Count the promotions that stand, by rolling back a copy of the ledger to its first."""
@@ -228,8 +231,46 @@ class TheModelIsPartOfIt(InFolder):
         with knows({"big": 5, "small": 2}) as server:
             out = self.cli(0, "run", "suite.json", "--endpoint", server.url).out
             self.assertRegex(out, "(?s)Model big, small.*v1 on big +5/6.*0/6.*v3 on small +2/6")
-            self.release(0, server, "v1")
-            self.release(2, server, "v3")
+            self.cli(0, "release", "suite.json", "v1", "--endpoint", server.url)
+            self.cli(2, "release", "suite.json", "v3", "--endpoint", server.url)
+
+    def test_a_model_that_would_not_be_tested_is_an_error_before_any_call(self):
+        self.suite(specs=[own_spec(model="big")], scope="Ours", attacks={"into": ["text"]})
+        with knows({}) as server:
+            for command, *more in (["run"], ["release", "v1"], ["campaign"], ["fragility"]):
+                start = [command, "suite.json", *more, *server.flags]
+                self.assertRegex(self.cli(1, *start).err, "--model tiny.*big")
+                self.assertIn("--model once", self.cli(1, *start, "--model", "big").err)
+        self.assertEqual((server.seen, LEDGER.exists()), ([], False))
+
+    def test_a_model_is_welcome_if_one_spec_or_the_judge_runs_on_it(self):
+        big, judged = own_spec(model="big"), [own_case(expect={"judge": "It is polite."})]
+        with Server(lambda body: completion('{"reason": "It is.", "pass": true}')) as server:
+            for code, change in [
+                (0, {"specs": [own_spec(model="tiny")]}),
+                (0, {"specs": [own_spec(id="v0"), big]}),
+                (0, {"specs": [big], "cases": judged}),
+                (1, {"specs": [big], "cases": judged, "judge": {"model": "j"}}),
+            ]:
+                self.suite(**change)
+                server.seen.clear()
+                self.cli(code, "run", "suite.json", "--fresh", *server.flags)
+                self.assertEqual(
+                    "tiny" in [each["body"]["model"] for each in server.seen], not code
+                )
+
+    def test_a_release_asks_todays_model_and_asks_it_once(self):
+        self.suite(gate={"canary": 0.5})
+        limits, replies = {"tiny": 6}, ["--replies", "r.jsonl"]
+        with knows(limits) as server:
+            for flags in ([], replies):
+                self.cli(0, "run", "suite.json", *server.flags, *flags)
+            server.seen.clear()
+            self.release(0, server, "v1", "--dry-run")
+            self.assertEqual(len(server.seen), 6)  # the full run reuses the canary's replies
+            limits["tiny"] = 0
+            self.release(2, server, "v1")
+            self.release(0, server, "v1", *replies)
 
     def test_a_worse_server_is_a_regression_with_or_without_the_old_replies(self):
         with knows({"tiny": 4}) as old, knows({"tiny": 3}) as worse, knows({"tiny": 4}) as same:
@@ -320,7 +361,7 @@ class APromptInAFile(InFolder):
 
     def release(self, code, prompt, *flags):
         save(prompt.encode(), "p.txt")
-        return self.cli(code, "release", "suite.json", "v1", *self.server.flags, *flags)
+        return self.cli(code, "release", "suite.json", "v1", *flags_for(self.server, *flags))
 
     def test_a_dry_run_decides_and_leaves_the_ledger_alone(self):
         ledger = Path("suite.ledger.jsonl")
@@ -347,10 +388,17 @@ class APromptInAFile(InFolder):
         self.assertRegex(out, r'(?s)- model "tiny".*\+ model "large".*\+ request {"top_p"')
 
     def test_the_summary_says_when_replies_were_replayed(self):
-        self.assertNotIn("Replayed", self.release(0, "first").out)
-        self.assertIn("Replayed: 1 of 1", self.release(0, "first").out)
+        replies = ["--replies", "r.jsonl"]
+        self.assertNotIn("Replayed", self.release(0, "first", *replies).out)
+        self.assertIn("Replayed: 1 of 1", self.release(0, "first", *replies).out)
 
     def test_a_pipe_gets_progress_only_now_and_then(self):
         self.assertNotIn("done", self.release(0, "first").err)
         with mock.patch.object(lab, "PROGRESS_EVERY", 0):
             self.assertIn("1/1 done, 0 failed, 0 s left\n", self.release(0, "second").err)
+
+
+class Version(InFolder):
+    def test_the_flag_prints_the_version_and_writes_nothing(self):
+        self.assertEqual(self.cli(0, "--version").out.split()[-1], lab.LAB_VERSION)
+        self.assertEqual(os.listdir(), [])

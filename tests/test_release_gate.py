@@ -208,6 +208,45 @@ class Regressions(OnASimulator):
         self.release(0, queries(20), spec="v3")
 
 
+class EditedCases(OnASimulator):
+    def test_a_case_is_found_by_its_id_whatever_part_of_its_input_was_edited(self):
+        specs = [own_spec(messages=[says("user", "{{case.parts}} {{text}}")])]
+        cases = queries(6, parts=[state(tenant=None, trust="untrusted")])
+        self.release(0, cases, specs=specs)
+        for edit in (
+            {"variables": {"text": "Card 0, please?"}},
+            {"parts": [state("Another document.", tenant=None, trust="untrusted")]},
+            {"variables": {"text": "Card 0, please?"}, "expect": {"mentions": ["card"]}},
+        ):
+            for code, broke in [(0, []), (2, ["c0"])]:
+                self.fail_on(map(number_in, broke))
+                got = self.release(code, [cases[0] | edit, *cases[1:]], "--dry-run", specs=specs)
+                self.assertEqual((got["release"]["broke"], got["release"]["gone"]), (broke, 0))
+
+    def test_the_number_of_a_row_is_no_id(self):
+        def table(*numbers):
+            save("".join(["text\n", *(f"Card {n}?\n" for n in numbers)]).encode(), "t.csv")
+            return {"file": "t.csv", "expect": {"equals": "card"}}
+
+        self.release(0, table(0, 1, 2, 3))
+        self.fail_on([9])
+        self.assertEqual(self.release(0, table(9, 1, 2, 3))["release"]["gone"], 1)
+
+    def test_a_critical_case_goes_only_with_a_new_baseline(self):
+        critical, *others = queries(6)
+        critical["critical"] = True
+        self.release(0, [critical, *others])
+        for same in ({"id": "renamed"}, {"variables": {"text": "Card 0, please?"}}):
+            self.release(0, [critical | same, *others], "--dry-run")
+        unchecked = {key: critical[key] for key in ("id", "variables")} | {"expect": "look"}
+        for cases in (others, [unchecked, *others]):
+            [reason] = self.release(2, cases, "--again")["reasons"]
+            self.assertRegex(reason, "critical.*c0.*--new-baseline")
+            self.assertIn("computed the same", self.cli(2, "verify", "--suite", "suite.json").out)
+        self.release(0, others, "--new-baseline")
+        self.release(0, others)
+
+
 class StandIns(OnASimulator):
     def test_scripted_cases_carry_no_release(self):
         self.fail_on([0])
@@ -223,8 +262,8 @@ class StandIns(OnASimulator):
         with Server(lambda body: completion("card")) as server:
             for name in ("v1", "v2"):
                 self.cli(0, "release", "suite.json", name, *server.flags)
-        self.assertIn("--endpoint", self.cli(1, "rollback", "suite.json").err)
-        self.assertEqual(lab.active_spec("suite.ledger.jsonl")["id"], "v2")
+        self.assertRegex(self.cli(2, "rollback", "suite.json").out, "(?s)NOT VERIFIED.*--endpoint")
+        self.assertEqual(lab.active_spec("suite.ledger.jsonl")["id"], "v1")
 
     def test_cases_that_differ_only_in_what_no_model_sees_count_once(self):
         cases = [

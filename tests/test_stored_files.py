@@ -295,7 +295,8 @@ class VersionTwoThreeOne(WithStoredFiles):
         stored = LEDGER.read_bytes()
         self.assertIn(b" <torn>", stored)
         self.assertEqual(lab.active_spec(LEDGER)["id"], "v1")
-        self.cli(0, "release", "suite.json", "v2", *self.OFFLINE)
+        self.assertIn("rolled back", self.cli(2, "release", "suite.json", "v2", *self.OFFLINE).out)
+        self.cli(0, "release", "suite.json", "v2", "--again", *self.OFFLINE)
         self.assertEqual(lab.active_spec(LEDGER)["id"], "v2")
         self.assertTrue(LEDGER.read_bytes().startswith(stored))
 

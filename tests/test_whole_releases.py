@@ -5,7 +5,19 @@ import shutil
 
 import context_system_lab as lab
 from tests.server import Server, completion
-from tests.support import LEDGER, InFolder, own_spec, own_suite, queries, read, save, says, state
+from tests.support import (
+    LEDGER,
+    InFolder,
+    make_suite,
+    own_spec,
+    own_suite,
+    queries,
+    read,
+    save,
+    says,
+    state,
+    task,
+)
 
 
 def tools(description="Find an order.", **more):
@@ -28,7 +40,9 @@ class OnAServer(InFolder):
 
     def release(self, code, *flags, spec=None, **settings):
         save(own_suite(spec, **{"cases": queries(4), "gate": {"pass_rate": 0.5}, **settings}))
-        return self.job(code, "release", "suite.json", "v1", *flags)
+        has_model = "--model" in flags or "model" in (spec or {})
+        usual = [] if has_model else ["--model", "tiny"]
+        return self.job(code, "release", "suite.json", "v1", *usual, *flags)
 
     def rollback(self, code):
         return self.job(code, "rollback", "suite.json")
@@ -36,7 +50,7 @@ class OnAServer(InFolder):
     def job(self, code, command, *more):
         """Run a command on new replies, and insist that its evidence can be verified."""
         shutil.rmtree("context-lab-output", ignore_errors=True)
-        self.done = self.cli(code, command, *self.server.flags, *more)
+        self.done = self.cli(code, command, "--endpoint", self.server.url, *more)
         if code == 1:
             return None
         verified = self.cli(code, "verify", "--suite", "suite.json").out
@@ -153,6 +167,58 @@ class TheApplication(OnAServer):
             self.assertRaises(lab.LabError, echoed, wrong)
 
 
+class Guards(OnAServer):
+    STRICT = {"budget": 40, "variable_schemas": {"text": {"type": "string", "pattern": "^Card"}}}
+
+    def findings(self, text, **settings):
+        prompt = lab.prepare(lab.active_release(LEDGER)["spec"], **settings)
+        chat = lab.Conversation(prompt, lambda request: lab.Reply("card"), variables={"text": text})
+        return [finding.split(":")[0] for finding in chat.ask().findings]
+
+    def are_enforced(self):
+        return [bool(self.findings(text)) for text in ("Card 1?", "Loan?", "Card " * 50)]
+
+    def test_the_application_enforces_those_of_the_active_release(self):
+        self.release(0, **self.STRICT)
+        self.assertEqual(self.are_enforced(), [False, True, True])
+        self.assertEqual(self.findings("Card " * 50, budget=99), [])
+        self.release(0)
+        self.assertEqual(self.are_enforced(), [False] * 3)
+        self.rollback(0)
+        self.assertEqual(self.are_enforced(), [False, True, True])
+
+    def test_the_policy_stops_a_spec_that_the_application_has_changed(self):
+        self.cli(0, "release", save(make_suite(case={"reply": None}, simulator="diagnosis")), "v1")
+        spec = lab.active_release(LEDGER)["spec"] | {"instructions": [lab.rule("cite", True)]}
+        turn = lab.Conversation(lab.prepare(spec), self.fail, [task()], {"tenant": "east"}).ask()
+        self.assertEqual(turn.findings, ["policy_violated:authorize_purchase"])
+
+    def test_each_alone_is_in_the_diff_and_is_rolled_back(self):
+        self.release(0)
+        before = lab.active_release(LEDGER)
+        for key, value in (self.STRICT | {"policy": {}}).items():
+            diff = self.release(0, "--again", **{key: value})["release"]["diff"]
+            self.assertRegex("\n".join(diff), rf"\A\+ {key}")
+            self.rollback(0)
+            self.assertEqual(lab.active_release(LEDGER), before)
+
+    def test_a_tighter_one_is_a_regression_and_a_rollback_is_graded_with_its_own(self):
+        self.release(0)
+        self.release(0, spec={"model": "big"})
+        tighter = {"text": {"type": "string", "pattern": "[1-9]"}}
+        self.assertEqual(self.release(2, variable_schemas=tighter)["release"]["broke"], ["c0"])
+        self.assertEqual(self.rollback(0)["evals"]["v1"]["passed"], 4)
+
+    def test_a_ledger_that_has_none_goes_on(self):
+        self.release(0, **self.STRICT)
+        line = read(LEDGER)
+        del line["guards"], line["record"]["ids"]
+        save(line, LEDGER)
+        self.assertEqual(self.are_enforced(), [False] * 3)
+        self.release(0, **self.STRICT)
+        self.assertEqual(self.are_enforced(), [False, True, True])
+
+
 class NewBaseline(OnAServer):
     WORSE = {"messages": [says("user", "A worse prompt: {{text}}")]}
 
@@ -167,7 +233,8 @@ class NewBaseline(OnAServer):
         self.release(0, spec=self.WORSE)
         self.rollback(0)
         self.assertEqual(lab.active_spec(LEDGER), own_spec())
-        self.release(2, spec=self.WORSE)  # the earlier bar has come back too
+        again = self.release(2, "--again", spec=self.WORSE)  # the earlier bar has come back too
+        self.assertEqual(again["release"]["broke"], ["c0"])
 
     def test_the_gate_still_holds(self):
         self.release(0)
@@ -182,8 +249,10 @@ class NewBaseline(OnAServer):
         self.server.seen.clear()
         self.release(0, "--new-baseline")
         self.assertEqual({each["body"]["model"] for each in self.server.seen}, {"tiny"})
-        self.rollback(1)
-        self.assertEqual(lab.active_release(LEDGER)["model"], "tiny")
+        self.assertIn(
+            "No such model", self.cli(2, "rollback", "suite.json", *self.server.flags).out
+        )
+        self.assertEqual(lab.active_release(LEDGER)["model"], "old")
 
     def test_a_refusal_names_it_only_if_it_would_help(self):
         self.release(0)
