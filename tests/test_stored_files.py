@@ -33,6 +33,7 @@ class FormatOne(InFolder):
         for graded in stored["evals"].values():
             del graded["escalation"]["rate_without_retries"]
         self.assertEqual(len(got.pop("reasons")), len(stored.pop("reasons")))  # they are sentences
+        self.assertEqual(len(got.pop("replies").split()), 8)  # a later version names its replies
         self.assertEqual(got, stored)
 
     def test_a_ledger_still_gives_its_specs(self):
