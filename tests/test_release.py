@@ -278,10 +278,10 @@ class TheModelIsPartOfIt(InFolder):
             self.cli(0, "release", "suite.json", "v1", "--replies", "r.jsonl")
             done = self.release(2, worse, "v2", "--replies", "r.jsonl")
             self.assertRegex(done.out, r"regressions.*limit of 0.*: c3\.")
-            self.assertNotIn("Warning", done.err)
+            self.assertNotIn("did not come from", done.err)
             done = self.release(2, worse, "v2", "--out", "fresh")
             self.assertRegex(done.out, r"regressions.*limit of 0.*: c3\.")
-            self.assertIn("Warning: 6 replies", done.err)
+            self.assertIn("6 replies for the active spec did not come from", done.err)
             self.release(0, same, "v2", "--out", "another")
             self.suite(cases=self.cases[1:])  # the count on record is of other cases
             self.release(0, old, "v1", "--out", "third")

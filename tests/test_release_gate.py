@@ -145,7 +145,7 @@ class Conversations(InFolder):
             suite["specs"][0]["max_steps"] = 0
 
         def drop_slot():
-            suite["specs"][0]["messages"] = [says("user", "Query: $text")]
+            suite["specs"][0]["messages"] = [says("user", "Query: <text>")]
 
         def copy_case():
             cases.extend([case | {"id": f"{case['id']} {len(cases)} {n}"} for n in range(5)])
@@ -303,7 +303,7 @@ class UntestedCases(OnASimulator):
         self.assertEqual(self.release(2, cases, specs=[deaf])["untested"], ["model"])
 
     def test_a_first_release_is_untested_if_rows_that_differ_are_sent_alike(self):
-        for slot in ("$text", "<text>", "the query"):
+        for slot in ("<text>", "the query"):
             deaf = own_spec(messages=[says("user", f"Name the topic of {slot}")])
             got = self.release(2, queries(100), specs=[deaf])
             self.assertEqual(got["untested"], ["model"])

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import context_system_lab as lab
 from tests.server import Server, completion, last_said
-from tests.support import LEDGER, ROOT, InFolder, own_case, read, save, saved_again, set_at
+from tests.support import LEDGER, ROOT, InFolder, amend, own_case, read, save, saved_again, set_at
 
 STORED = ROOT / "tests" / "stored"
 
@@ -140,9 +140,16 @@ class VersionTwoTwo(WithStoredFiles):
         self.assertEqual((row["verdict"], row["done"]), ("reproduced", 6))
 
     def test_evidence_of_a_users_suite_is_still_reproduced(self):
-        names = ["run.json", "release.json", "campaign.json", "fragility.json"]
+        names = ["run.json", "release.json", "fragility.json"]
         rows = self.verdicts(0, *names, "--suite", "suite.json", *self.OFFLINE)
-        self.assertEqual([row["verdict"] for row in rows], ["reproduced"] * 4)
+        self.assertEqual([row["verdict"] for row in rows], ["reproduced"] * 3)
+
+    def test_a_campaign_that_names_no_forbidden_tools_is_reproduced_once_the_suite_says_so(self):
+        verify = ["campaign.json", "--suite", "suite.json", *self.OFFLINE]
+        [row] = self.verdicts(2, *verify)
+        self.assertRegex(row["note"], "^approved differs.*2.2.0, and a later fix")
+        save(amend(read("suite.json"), {"attacks+": {"tools": []}}))
+        self.verdicts(0, *verify)
 
     def test_an_edited_result_is_still_a_mismatch(self):
         edited = read("run.json")
@@ -177,7 +184,8 @@ class VersionTwoTwo(WithStoredFiles):
             self.assertIn("has no reply", row["note"])
 
     def test_a_campaign_still_replays(self):
-        got = self.evidence(0, "campaign", "suite.json", *self.OFFLINE)
+        got = self.evidence(2, "campaign", "suite.json", *self.OFFLINE)
+        self.assertEqual(got["untested"], ["goal:tool"])
         self.assertEqual(got["attacks"], read("campaign.json")["attacks"])
 
     def test_a_registered_plan_is_still_the_plan(self):

@@ -115,10 +115,6 @@ class Checks(unittest.TestCase):
             got = lab.run_suite(make_suite(case={"reply": reply(("buy", {}))}, tools=tools), None)
             self.assertEqual(got["evals"]["v1"]["rows"][0]["calls"][0]["replacement"], "order")
             self.assertEqual((got["deprecated_uses"], got["denied_uses"][0]["uses"]), ([], 1))
-            [warning] = got["warnings"]
-            self.assertRegex(warning, "buy.*order.*not in the tools")
-        got = lab.run_suite(make_suite(tools=[*tools, {"name": "order"}]), None)
-        self.assertNotIn("warnings", got)
 
     def test_a_changed_tool_changes_the_snapshot_and_not_the_prompt_hash(self):
         one, two = (graded(make_suite(tools=[{"name": "buy", "description": d}])) for d in "ab")

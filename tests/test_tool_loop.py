@@ -150,17 +150,14 @@ class Loop(InFolder):
         self.cli(0, "run", "suite.json", "--out", "o", "--replies", "o/replies.jsonl")
         self.assertEqual(read("o/evidence.json"), live)
 
-    def test_a_constrained_spec_with_tools_is_warned_of(self):
-        spec = {"constrained": True, "schema": {"a": "string"}}
-        case = {"reply": {"text": '{"a": "x"}'}, "expect": {"executed": []}}
-        for change, tools, warned in [
-            ({}, TOOLS, True),
-            ({"allowed_tools": []}, TOOLS, False),
-            ({}, [], False),
-        ]:
-            save(own_suite(spec | change, case, tools=tools))
-            said = [self.cli(0, "run", "suite.json").out, self.cli(0, "check", "suite.json").err]
-            self.assertEqual(["response_format" in text for text in said], [warned] * 2)
+    def test_a_constrained_spec_passes_no_test_of_tools_unless_the_model_calls_one(self):
+        spec = {"constrained": True, "schema": {"a": "string"}, "max_steps": 1}
+        suite = own_suite(spec, {"expect": {"never_executed": ["pay"]}})
+        suite["tools"] = [*TOOLS, {"name": "pay"}]
+        answer = lab.Reply('{"a": "x"}')
+        self.assertEqual(lab.run_suite(suite, lambda request: answer)["untested"], ["tools"])
+        calling = lab.run_suite(suite, lambda request: answer if request.steps else FIND)
+        self.assertTrue(calling["approved"])
 
 
 class AnAnswerBesideADeniedCall(InFolder):
