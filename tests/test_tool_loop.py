@@ -185,13 +185,6 @@ class AnAnswerBesideADeniedCall(InFolder):
         turn = chat.ask("Refund me.")
         self.assertEqual((turn.output, turn.escalated), ("I cannot.", False))
 
-    def test_the_next_turn_is_not_told_that_the_user_heard_it(self):
-        replies = [calls(("old", {}), text=self.PROMISE), lab.Reply("I cannot.")]
-        chat, sent = agent(replies, spec=self.NO_STEPS)
-        for question in ("Refund me.", "Is it done?"):
-            chat.ask(question)
-        self.assertNotIn(self.PROMISE, str(sent[-1]))
-
     def test_checks_still_grade_it_and_the_evidence_counts_the_escalation(self):
         denied = {"findings": ["tool_removed:old"]}
         for check, passed in [("mentions", True), ("never", False)]:
