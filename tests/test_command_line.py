@@ -73,12 +73,12 @@ class CommandLine(InFolder):
         reader, writer = os.pipe()
         os.close(reader)
         self.addCleanup(os.close, writer)
-        for command in ("prove", "bad", "--help"):
+        for command, code in [("prove", 0), ("bad", 1), ("--help", 1)]:  # `prove` left evidence
             done = subprocess.run(
                 [*command_for(python=["-E"]), command], stdout=writer, stderr=subprocess.PIPE
             )
             self.assertNotRegex(done.stderr, b"Traceback|Exception")
-            self.assertEqual(done.returncode, 1)
+            self.assertEqual(done.returncode, code)
 
     def test_a_suite_that_is_not_there_is_named_with_the_built_in_ones(self):
         self.assertRegex(self.cli(1, "run", "bank.json").err, "bank.json: no such file.*starter")

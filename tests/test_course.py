@@ -142,10 +142,11 @@ class Prove(InFolder):
 
     def prove_each(self, code, edits):
         """Run `prove` on each edit of the script, under -O and over an earlier approval."""
+        approval = (ROOT / EVIDENCE).read_bytes()
 
         def prove(index):
             script = edited(*edits[index][:2], f"scripts/{index}.py")
-            save({"approved": True}, f"{index}/evidence.json")
+            save(approval, f"{index}/evidence.json")
             return self.process(code, "prove", "--out", str(index), script=script, python=["-O"])
 
         with ThreadPoolExecutor(4) as pool:

@@ -141,7 +141,8 @@ class Gradebook(InFolder):
         )
 
     def test_the_gradebook_replaces_only_a_gradebook(self):
-        self.assertIn("overwrite", self.cli(1, "verify", "--csv", save(b"a,b", "mine.csv")).err)
-        save(b"file,same_work_as", "grades.csv")
+        self.assertIn("another name", self.cli(1, "verify", "--csv", save(b"a,b", "mine.csv")).err)
+        self.cli(1, "verify", save(b"%PDF-1.7", "a.pdf"), "--csv", "grades.csv")
+        self.assertIn("a.pdf", Path("grades.csv").read_text("utf-8"))
         self.cli(1, "verify", "--suite", "starter", "--csv", "grades.csv")
-        self.assertIn("unreadable", Path("grades.csv").read_text("utf-8"))
+        self.assertNotIn("a.pdf", Path("grades.csv").read_text("utf-8"))

@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import subprocess
+import unittest
 from contextlib import redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from unittest import mock
@@ -19,10 +20,12 @@ from tests.support import (
     own_suite,
     read,
     save,
+    says,
     suite_with,
 )
 
 DIAGNOSIS = lab.SIMULATORS["diagnosis"]
+TORN = b" <torn>\n"  # how earlier versions ended an unfinished line
 
 
 def recorded():
@@ -30,21 +33,15 @@ def recorded():
 
 
 def writing_the_ledger(instead):
-    """Call `instead(write, data)` in the place of each write to the ledger."""
-    opened = Path.open
+    """Call `instead(replace)` in the place of the one step that replaces the ledger."""
+    replace = Path.replace
 
-    def open_file(path, mode="r", *args, **options):
-        file = opened(path, mode, *args, **options)
-        if path == LEDGER and "a" in mode:
+    def replace_file(draft, path):
+        if Path(path).name == LEDGER.name:
+            return instead(lambda: replace(draft, path))
+        return replace(draft, path)
 
-            def write(data):
-                type(file).write(file, data)
-                file.flush()
-
-            file.write = lambda data: instead(write, data)
-        return file
-
-    return mock.patch.object(Path, "open", open_file)
+    return mock.patch.object(Path, "replace", replace_file)
 
 
 def failing_writes(error):
@@ -72,15 +69,45 @@ class Ledger(WithSpecs):
 
         return mock.patch.dict(lab.SIMULATORS, diagnosis=model)
 
-    def test_a_kill_at_any_point_of_a_write_loses_no_earlier_entry(self):
+    def test_a_last_line_that_is_cut_short_never_yields_the_release_before_it(self):
         self.promote("a", "b")
         first, second = LEDGER.read_bytes().splitlines(keepends=True)
-        for cut in [*range(1, len(second) - 1, 37), second.index("í".encode()) + 1]:
+        for cut in [*range(1, len(second) - 1, 137), second.index("í".encode()) + 1]:
             LEDGER.write_bytes(first + second[:cut])
-            with self.assertWarnsRegex(UserWarning, "line 2 is cut short"):
-                self.assertEqual(self.active(), "a")
-            self.promote("c")
-            self.assertEqual(self.standing(), ["a", "c"])
+            for reader in (lab.active_spec, lab.active_release):
+                self.assertRaisesRegex(lab.LabError, "line 2.*restore", reader, LEDGER)
+            for command in (["release"], ["release", "c"], ["rollback"]):
+                error = self.cli(1, command[0], "suite.json", *command[1:]).err
+                self.assertRegex(error, "line 2.*restore")
+            self.assertEqual(LEDGER.read_bytes(), first + second[:cut])
+
+    def test_a_line_that_an_earlier_version_marked_as_torn_is_skipped(self):
+        self.promote("a", "b")
+        first, second = LEDGER.read_bytes().splitlines(keepends=True)
+        LEDGER.write_bytes(first + second[:99] + TORN + second)
+        self.promote("c")
+        self.assertEqual(self.standing(), ["a", "b", "c"])
+
+    def test_a_line_that_could_not_be_read_back_is_not_written(self):
+        self.promote("a")
+        before = LEDGER.read_bytes()
+        prompt = {"file": save(b"x" * (2**20 - 9), "prompt.txt")}
+        spec = {"messages": [says("system", prompt), says("user", "{{text}}")]}
+        save(own_suite(spec, {"expect": {"equals": "unknown"}}, simulator="keywords"))
+        with mock.patch.object(lab, "MAX_FILE", 2**20):
+            done = self.cli(1, "release", "suite.json", "v1", "--new-baseline", "--out", "o")
+        self.assertIn("could not be read back", done.err)
+        self.assertEqual((LEDGER.read_bytes(), os.listdir("o")), (before, []))
+
+    @unittest.skipIf(os.name == "nt", "Windows has other links and permissions")
+    def test_the_ledger_keeps_its_link_and_its_permissions(self):
+        self.promote("a")
+        LEDGER.chmod(0o640)
+        Path("kept").mkdir()
+        LEDGER.symlink_to(LEDGER.rename("kept/real.jsonl"))
+        self.promote("b")
+        self.assertEqual((LEDGER.is_symlink(), LEDGER.stat().st_mode & 0o777), (True, 0o640))
+        self.assertEqual((self.active(), os.listdir("kept")), ("b", ["real.jsonl"]))
 
     def test_an_editors_ledger_opens_and_a_merge_conflict_is_named(self):
         self.promote("a")
@@ -101,6 +128,8 @@ class Ledger(WithSpecs):
         entries = recorded()
         before = [None] + [entry["prompt_hash"] for entry in entries[:-1]]
         self.assertEqual([entry["compared_with"] for entry in entries], before)
+        kept = [read(f"context-lab-output/diagnosis/promotion-{n}.json") for n in range(1, 5)]
+        self.assertEqual([each["release"]["candidate"] for each in kept], names)
 
     def test_a_candidate_is_judged_against_a_spec_promoted_meanwhile(self):
         with self.overtaken_by("a"):
@@ -188,13 +217,13 @@ class Ledger(WithSpecs):
         command = [*command_for(), "release", "suite.json", "b", "--out", "other"]
         second = None
 
-        def with_a_second_writer(write, data):
+        def with_a_second_writer(replace):
             nonlocal second
             second = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
             self.addCleanup(second.__exit__, None, None, None)
             self.assertIn(b"no spec is active yet", second.stderr.readline())
             self.assertRaises(subprocess.TimeoutExpired, second.wait, 1)
-            write(data)
+            replace()
 
         with writing_the_ledger(with_a_second_writer):
             self.promote("a")
@@ -220,12 +249,6 @@ class DamagedLedger(InFolder):
         self.cli(0, "release", "suite.json", "v2")
         return LEDGER.read_bytes()
 
-    def test_a_ledger_that_lost_its_end_says_so(self):
-        LEDGER.write_bytes(self.two_releases()[:-9])
-        self.assertIn("line 2 is cut short", self.cli(0, "release", "suite.json").err)
-        with self.assertWarnsRegex(UserWarning, "line 2"):
-            lab.active_spec(LEDGER)
-
     def test_a_promotion_that_never_reached_the_ledger_is_a_mismatch(self):
         whole = self.two_releases()
         self.cli(0, "verify", "--suite", "suite.json")
@@ -238,6 +261,21 @@ class DamagedLedger(InFolder):
             error = self.cli(1, "release", "suite.json", "v1", "--out", "o").err
         self.assertIn("suite.ledger.jsonl: No space left", error)
         self.assertEqual((LEDGER.read_bytes(), os.listdir("o")), (before, []))
+
+    def test_whichever_write_fills_the_disk_the_exit_agrees_with_the_ledger(self):
+        before = self.two_releases()
+        codes = set()
+        for writes in range(5):
+            LEDGER.write_bytes(before)
+            full = [*[None] * writes, *[OSError(errno.ENOSPC, "No space left")] * 9]
+            with mock.patch("os.fsync", side_effect=full):
+                code = self.cli((0, 1), "release", "suite.json", "v1", "--out", "o").code
+            codes.add(code)
+            self.assertEqual(LEDGER.read_bytes() == before, code == 1)
+            self.assertEqual(Path("o/evidence.json").exists(), code == 0)
+            self.assertEqual(Path("o/promotion-3.json").exists(), code == 0)
+            self.assertEqual(list(Path().rglob("*.tmp")), [])
+        self.assertEqual(codes, {0, 1})
 
 
 class Unwritable(io.StringIO):
@@ -271,12 +309,12 @@ class TheExitAgreesWithTheLedger(WithSpecs):
         for entries, (error, (command, code, decision)) in enumerate(jobs, 2):
             with redirect_stdout(Unwritable(error)), redirect_stderr(io.StringIO()) as told:
                 self.assertEqual(lab.main([*command, "--out", "o"]), code)
-            self.assertIn("in the ledger", told.getvalue())
+            self.assertIn(f"recorded: {decision}", told.getvalue())
             self.assert_recorded(decision, entries)
 
     def test_when_an_interrupt_comes_just_after_the_line(self):
-        def interrupted(write, data):
-            write(data)
+        def interrupted(replace):
+            replace()
             raise KeyboardInterrupt
 
         self.promote("a")
@@ -288,6 +326,7 @@ class TheExitAgreesWithTheLedger(WithSpecs):
     def test_when_an_interrupt_comes_just_before_the_line(self):
         self.promote("a", "c")
         before = LEDGER.read_bytes()
+        Path("o").mkdir()
         for command, _, _ in self.JOBS:
             with failing_writes(KeyboardInterrupt):
                 self.cli(1, *command, "--out", "o")

@@ -4,11 +4,12 @@ import errno
 import json
 import os
 import stat
+import subprocess
 from pathlib import Path
 from unittest import mock
 
 import context_system_lab as lab
-from tests.support import InFolder, make_suite, own_suite, save
+from tests.support import InFolder, command_for, make_suite, own_suite, read, save
 
 
 def interrupt_on_opening(name):
@@ -60,7 +61,7 @@ class Outputs(InFolder):
     def test_no_report_replaces_data(self):
         suite = save(make_suite(), "diagnosis.json")
         for junit in ("diagnosis.JSON", "new.jsonl", save(b"Be brief.", "prompt.txt")):
-            self.assertIn("overwrite", self.cli(1, "run", suite, "--junit", junit).err)
+            self.assertIn("another name", self.cli(1, "run", suite, "--junit", junit).err)
         self.cli(0, "run", suite, "--junit", save(b"", "empty.xml"))
         self.cli(1, "run", save(make_suite(), "o/evidence.json"), "--out", "o")
         cases = {"file": save(b"text\nHi\n", "scores.csv"), "expect": {"equals": "x"}}
@@ -74,13 +75,9 @@ class Outputs(InFolder):
         save(b"", "o/report.html/kept.txt")
         self.assertIn("not a regular file", self.cli(1, "run", "starter", "--out", "o").err)
 
-    def test_a_mistyped_flag_or_an_interrupt_voids_the_earlier_approval(self):
+    def test_an_interrupt_voids_the_earlier_approval(self):
         save(make_suite())
         for out, flags in [("o", ["--out", "o"]), ("context-lab-output/plant", [])]:
-            for typo in (["--modle", "x"], ["--jobs", "many"], ["--model"]):
-                self.cli(0, "run", "suite.json", "--junit", "j.xml", *flags)
-                self.cli(1, "run", "--junit", "j.xml", *flags, "suite.json", *typo)
-                self.assertEqual((os.listdir(out), Path("j.xml").exists()), ([], False))
             self.cli(0, "run", "suite.json", *flags)
             with interrupt_on_opening("suite.json"):
                 self.cli(1, "run", "suite.json", *flags)
@@ -93,14 +90,39 @@ class Outputs(InFolder):
         self.cli(1, "release", "suite.json", "absent", "--junit", "j.xml")
         self.assertFalse(Path("j.xml").exists())
         done = self.cli(1, "release", "suite.json", "v1", "--junit", "suite.ledger.jsonl")
-        self.assertIn("overwrite", done.err)
+        self.assertIn("another name", done.err)
         self.assertEqual(lab.active_spec("suite.ledger.jsonl")["id"], "v1")
 
-    def test_a_typo_in_a_command_that_only_reads_voids_nothing(self):
-        self.cli(0, "run", "starter", "--out", "o")
-        for command in (["verify"], ["check", "starter"], ["release", "starter"]):
-            self.cli(1, *command, "--out", "o", "--jsn")
-        self.assertTrue(Path("o/evidence.json").exists())
+    def test_a_command_line_that_cannot_be_parsed_touches_no_file(self):
+        def files():
+            return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+
+        save(make_suite())
+        reports = "--junit j.xml --csv r.csv"
+        for line in ("prove", f"run suite.json {reports}", "run suite.json --out o"):
+            self.cli(0, *line.split())
+        before = files()
+        commands = ["prove", "verify", f"run suite.json {reports}", "release suite.json v1"]
+        commands += [
+            f"{name} suite.json" for name in ("check", "rollback", "campaign", "fragility")
+        ]
+        for command in commands:
+            for typo in ("--jsno", "--jobs many", "--model", "--out o --jsno", "--out o --out"):
+                self.cli(1, *command.split(), *typo.split())
+                self.assertEqual(files(), before, (command, typo))
+
+    def test_the_exit_agrees_with_the_evidence_when_nobody_reads_the_output(self):
+        reader, writer = os.pipe()
+        os.close(reader)
+        self.addCleanup(os.close, writer)
+        for code, text in [(0, "card"), (2, "loan")]:
+            save(own_suite(case={"reply": {"text": text}}))
+            for flags in ([], ["--json"]):
+                command = [*command_for(), "run", "suite.json", "--out", "o", *flags]
+                done = subprocess.run(command, stdout=writer, stderr=writer, timeout=120)
+                self.assertEqual(
+                    (done.returncode, read("o/evidence.json")["exit_code"]), (code, code)
+                )
 
     def test_the_refusal_of_another_plan_leaves_no_approval(self):
         for code, inputs in [(0, 1), (2, 2)]:

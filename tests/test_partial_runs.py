@@ -95,13 +95,14 @@ class PartialRuns(InFolder):
         self.ran(2, "--fresh")
         self.assertEqual(len(self.server.seen), 10)
 
-    def test_a_fresh_reply_comes_with_a_warning_about_earlier_evidence(self):
+    def test_a_fresh_reply_leaves_the_earlier_evidence_verifiable(self):
         self.server.answer = lambda body: completion(
             "card" if last_said(body)[-1] < "c" else "loan"
         )
         self.ran(0)
         self.server.answer = lambda body: completion("Hm")
-        self.assertIn("`verify`", self.ran(2, "--case", "a", "--fresh").err)
+        self.ran(2, "--case", "a", "--fresh")
+        self.cli(0, "verify", "o", "--suite", "suite.json", "--replies", "o/replies.jsonl")
 
     def test_the_gate_and_the_requirements_do_not_decide(self):
         needs = [{"id": "r", "tags": ["hard"], "min_pass_rate": 1}]

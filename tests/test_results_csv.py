@@ -66,7 +66,7 @@ class Results(InFolder):
         self.assertEqual(len(self.rows(0, CASES[:1])), 1)
         save(b"text,label\n", "r.csv")
         for flags in ([], ["--case", "a"]):
-            self.assertIn("overwrite", self.cli(1, *RUN, *flags).err)
+            self.assertIn("another name", self.cli(1, *RUN, *flags).err)
         self.assertEqual(Path("r.csv").read_bytes(), b"text,label\n")
 
     def test_a_run_that_breaks_leaves_no_old_results(self):

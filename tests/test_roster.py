@@ -239,7 +239,7 @@ class Rosters(InFolder):
             self.assertEqual((done.out, "roster.csv" in done.err), ("", True))
         roster = save(b"Name,same_work_as\nAna,\n", "roster.csv")
         done = self.cli(1, "verify", "class", "--roster", roster, "--csv", roster)
-        self.assertIn("overwrite", done.err)
+        self.assertIn("another name", done.err)
 
     def test_only_the_platforms_own_rows_are_no_people(self):
         roster = [["Last Name", "First Name", "Email Address", "Lab"]]
