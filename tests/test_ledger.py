@@ -91,8 +91,8 @@ class Ledger(WithSpecs):
     def test_a_line_that_could_not_be_read_back_is_not_written(self):
         self.promote("a")
         before = LEDGER.read_bytes()
-        prompt = {"file": save(b"x" * (2**20 - 9), "prompt.txt")}
-        spec = {"messages": [says("system", prompt), says("user", "{{text}}")]}
+        prompt = {"role": "system", "file": save(b"x" * (2**20 - 9), "prompt.txt")}
+        spec = {"messages": [prompt, says("user", "{{text}}")]}
         save(own_suite(spec, {"expect": {"equals": "unknown"}}, simulator="keywords"))
         with mock.patch.object(lab, "MAX_FILE", 2**20):
             done = self.cli(1, "release", "suite.json", "v1", "--new-baseline", "--out", "o")
@@ -269,11 +269,12 @@ class DamagedLedger(InFolder):
             LEDGER.write_bytes(before)
             full = [*[None] * writes, *[OSError(errno.ENOSPC, "No space left")] * 9]
             with mock.patch("os.fsync", side_effect=full):
-                code = self.cli((0, 1), "release", "suite.json", "v1", "--out", "o").code
+                code, _, told = self.cli((0, 1), "release", "suite.json", "v1", "--out", "o")
             codes.add(code)
             self.assertEqual(LEDGER.read_bytes() == before, code == 1)
             self.assertEqual(Path("o/evidence.json").exists(), code == 0)
-            self.assertEqual(Path("o/promotion-3.json").exists(), code == 0)
+            is_kept = code == 0 and "promotion-3.json: No space" not in told
+            self.assertEqual(Path("o/promotion-3.json").exists(), is_kept)
             self.assertEqual(list(Path().rglob("*.tmp")), [])
         self.assertEqual(codes, {0, 1})
 

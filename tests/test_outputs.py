@@ -121,7 +121,7 @@ class Outputs(InFolder):
                 command = [*command_for(), "run", "suite.json", "--out", "o", *flags]
                 done = subprocess.run(command, stdout=writer, stderr=writer, timeout=120)
                 self.assertEqual(
-                    (done.returncode, read("o/evidence.json")["exit_code"]), (code, code)
+                    (done.returncode, read("o/evidence.json")["approved"]), (code, code == 0)
                 )
 
     def test_the_refusal_of_another_plan_leaves_no_approval(self):
