@@ -164,6 +164,7 @@ class Pages(InFolder):
         ]:
             self.cli(0, *command.split(), "--out", "o")
             page = Page()
-            self.assertRegex(page.header, f"(?s){command.split()[0]}.*What to do next")
+            name = command.split()[0].replace("rollback", "ROLLED BACK")
+            self.assertRegex(page.header, f"(?s){name}.*What to do next")
             self.assertTrue(page.cases(), command)
             self.assertNotRegex(page.source, r'<script|<link|src=|href="[^#]|url\(|@import')

@@ -77,7 +77,7 @@ class RecordedReplies(InFolder):
     def test_several_models_need_a_choice(self):
         with Server() as server:
             self.cli(0, *RUN, *server.flags)
-            self.cli(0, *RUN, *server.flags, "--model", "large")
+            self.cli(0, *RUN, "--endpoint", server.url, "--model", "large")
         self.assertIn("large, tiny", self.cli(1, *RUN, "--replies", LOG).err)
         self.cli(0, *RUN, "--replies", LOG, "--model", "tiny")
         self.assertEqual(read("o/evidence.json")["model"], "tiny")

@@ -187,7 +187,9 @@ class TwoModels(InFolder):
     def ran(self, code, specs, answer, **settings):
         save(own_suite(specs=specs, **settings))
         with Server(answer) as server:
-            self.out = self.cli(code, "run", "suite.json", "--out", "o", *server.flags).out
+            has_own_models = all("model" in spec for spec in specs)
+            flags = ["--endpoint", server.url] if has_own_models else server.flags
+            self.out = self.cli(code, "run", "suite.json", "--out", "o", *flags).out
         return read("o/evidence.json")
 
     def test_each_spec_has_its_own_tokens_and_a_judge_is_not_counted(self):

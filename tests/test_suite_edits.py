@@ -86,10 +86,13 @@ class AStricterCheck(Edits):
 class CasesThatAreGone(Edits):
     def test_deleted_rows_are_stated_and_are_no_improvement(self):
         self.release(0, LONG, table(range(10), critical="{{must}}"))
-        got = self.release(0, SHORT + " wrong:0", table(range(3, 10), critical="{{must}}"))
+        self.release(2, SHORT, table(range(3, 10), critical="{{must}}"))
+        self.assertRegex(self.out, "critical[^\n]*gone: row-1.*--new-baseline")
+        self.release(0, LONG, table(range(10)), "--new-baseline")
+        got = self.release(0, SHORT + " wrong:0", table(range(3, 10)))
         self.assertLess(got["token_change"], 0)
         self.assertEqual((got["gone"], got["improvement"]), (3, False))
-        self.assertRegex(self.out, r"(?s) gone[^\n]*\b3 cases.*critical[^\n]*row-1")
+        self.assertRegex(self.out, r" gone[^\n]*\b3 cases")
         self.assertNotIn("an improvement", self.out)
         self.assert_verified(0)
 
@@ -115,7 +118,8 @@ class CasesThatAreGone(Edits):
 
     def test_scripted_cases_do_not_lift_a_release_to_the_recorded_rate(self):
         def cases(doc):
-            return [case(n, variables={"text": f"Card {n}?", "doc": doc}) for n in range(5)]
+            variables = [{"text": f"Card {n}?", "doc": doc} for n in range(5)]
+            return [case(f"{doc} {each['text']}", variables=each) for each in variables]
 
         variables = [{"text": f"Card {n}?", "doc": "Any."} for n in range(10, 20)]
         scripted = [case(v["text"], variables=v, reply={"text": "card"}) for v in variables]
@@ -143,7 +147,7 @@ class TwoCasesThatSendTheSame(Edits):
     def test_one_that_is_deleted_is_gone(self):
         lenient = case(0, {"mentions": ["card"]}, "lenient")
         self.release(0, LONG, [case(0, STRICT, "exact", critical=True), lenient, case(1)])
-        got = self.release(0, "chatty:0", [lenient, case(1)])
+        got = self.release(2, "chatty:0", [lenient, case(1)])
         self.assertEqual((got["gone"], got["improvement"]), (1, False))
         self.assertRegex(self.out, "critical.*exact")
 
