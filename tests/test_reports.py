@@ -206,14 +206,18 @@ class TwoModels(InFolder):
             self.assertGreaterEqual(usage.pop("median_seconds"), 0)
             self.assertEqual(usage, {"calls": 2, "prompt_tokens": tokens, "completion_tokens": 6})
             self.assertRegex(self.out, f"{name} .* {tokens} +6 ")
-        self.assertNotIn("judges them all", self.out)
 
-    def test_a_judge_with_no_model_of_its_own_is_warned_of(self):
-        verdict = completion('{"reason": "So it is.", "pass": true}')
-        for model, warned in [("large", True), ("tiny", False)]:
-            specs = [own_spec(), own_spec(id="v2", model=model)]
-            self.ran(0, specs, lambda body: verdict, case={"expect": {"judge": "It is so."}})
-            self.assertEqual("tiny judges them all" in self.out, warned)
+    def test_a_judge_with_no_model_of_its_own_is_named_and_judges_every_spec(self):
+        asked = []
+
+        def answer(body):
+            if "It is so." in str(body["messages"]):
+                asked.append(body["model"])
+            return completion(f'{{"reason": "So says {body["model"]}.", "pass": true}}')
+
+        specs = [own_spec(), own_spec(id="v2", model="large")]
+        evidence = self.ran(0, specs, answer, case={"expect": {"judge": "It is so."}})
+        self.assertEqual((asked, evidence["judged"]["model"]), (["tiny", "tiny"], "tiny"))
 
     def test_each_spec_is_compared_with_the_one_before_it(self):
         specs = [own_spec(id=name, model=name) for name in ("card", "loan", "other")]
