@@ -4555,7 +4555,7 @@ def without_query(text: str) -> str:
     >>> without_query("POST /v1?key=4471 failed")
     'POST /v1?QUERY failed'
     """
-    return re.sub(r"\?[\w.-]+=[^\s\"']*", "?QUERY", text)
+    return re.sub(r"(/[^\s\"'?/]*)\?[^\s\"']+", r"\1?QUERY", text)
 
 
 def map_in_threads(
@@ -17423,10 +17423,10 @@ def require_own_file(path: Path, kind: str) -> None:
     if kind == "junit":
         require_report_name(path)
     if path.is_file():
-        with path.open("rb") as file:
+        with suppress(FileNotFoundError), path.open("rb") as file:  # another job may remove it
             start = file.read(HEAD).decode("utf-8-sig", "replace")
-        if start and not re.match(OWN_STARTS[kind], start):
-            raise not_ours(path, "the lab did not write this file")
+            if start and not re.match(OWN_STARTS[kind], start):
+                raise not_ours(path, "the lab did not write this file")
 
 
 def require_own_csv(path: Path, new_lines: Sequence[Sequence[str]], given: int = 0) -> None:
