@@ -10289,7 +10289,8 @@ def baseline_from_record(record: Doc, spec: Spec, cases: list[Case]) -> Doc:
                 gone += sorted(missing)
     # A case whose input was edited is found by its id, and must still pass.
     ids = record["critical"] | record.get("ids", {})
-    digests = {name: whole for now in today.values() for name, whole in now.items()}
+    answered = [case for case in cases if case_kind(case) not in ("look", "scripted")]
+    digests = {case["id"]: case_digest(case, spec) for case in answered}
     findable = {name for name in digests if digests[name] not in failed_then}.difference(unchanged)
     edited_inputs = {
         whole: ids[whole]
