@@ -9603,7 +9603,7 @@ def cell_at(cells: Doc, column: str) -> Json:
 
 
 def python_list_in(cell: Json) -> Json:
-    """Read a list of texts as Python and pandas write it. Return any other cell as it is.
+    r"""Read a list of texts as Python and pandas write it. Return any other cell as it is.
 
     >>> python_list_in("['a', \"it's\"]")
     ['a', "it's"]
