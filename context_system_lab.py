@@ -2642,7 +2642,8 @@ def parse_json(text: str, max_depth: int = MAX_DEPTH) -> Json:
         raise LabError(TOO_DEEP) from None
     except ValueError:
         raise LabError("a number has too many digits; write it as a string") from None
-    refuse_flaws(value, (), max_depth)
+    if not is_sound(value, max_depth):
+        refuse_flaws(value, (), max_depth)
     return value
 
 
@@ -2683,6 +2684,21 @@ DECODER = json.JSONDecoder(
     object_pairs_hook=read_pairs, parse_float=read_float, parse_constant=read_float
 )
 NOT_PLAIN = {dict, list, Flaw}
+
+
+def is_sound(value: Json, max_depth: int) -> bool:
+    """Look for flaws and deep nesting, level by level. Only an error needs to know the place."""
+    level = [value] if type(value) in NOT_PLAIN else []
+    for _ in range(max_depth):
+        inside: list[Json] = []
+        for node in level:
+            if type(node) is Flaw:
+                return False
+            inside += node.values() if type(node) is dict else node
+        level = [child for child in inside if type(child) in NOT_PLAIN]
+        if not level:
+            return True
+    return False
 
 
 def refuse_flaws(value: Json, place: Place, max_depth: int = MAX_DEPTH) -> None:
@@ -3060,6 +3076,10 @@ class Validator:
             self.easy_types = {python_type for python_type in KINDS if KINDS[python_type] in kinds}
         # A value of a sure type needs no check at all.
         self.sure_types = set() if self.vet else self.easy_types - {dict, list}
+        # The same holds for these texts, and for any text that is not empty if the schema is NAME.
+        choices = self.schema["enum"] if self.schema.keys() == {"enum"} else []
+        self.sure_texts = {each for each in choices if type(each) is str}
+        self.is_name = self.schema == NAME
         self.plain_fields = {} if self.patterned else self.fields  # no other schema applies to them
 
     def child(self, schema: Json) -> Validator:
@@ -3113,8 +3133,11 @@ class Validator:
         """Check each field of an object."""
         for name, child in value.items():
             if field := self.plain_fields.get(name):  # the common case, kept quick
-                if type(child) not in field.sure_types:
-                    field.collect(child, (*place, name), found, seen)
+                if type(child) in field.sure_types:
+                    continue
+                if type(child) is str and (child in field.sure_texts or (child and field.is_name)):
+                    continue
+                field.collect(child, (*place, name), found, seen)
                 continue
             for field in self.validators_for(name):
                 if field.forbidden and field is self.others:
@@ -3315,8 +3338,6 @@ def apply_enum(
 ) -> Problems:
     """The value is one of a list."""
     options = validator.schema["enum"]
-    if type(value) is str and value in options:  # the common case, kept quick
-        return
     if not any(is_exactly(value, option) for option in options):
         yield not_among(place, value, options)
 
@@ -5237,6 +5258,7 @@ class Context:
     """What one request would hold, before the guards have seen it."""
 
     forgotten: range  # if there is a history, the positions that the window left out
+    now = ""  # the clock is read only if a part has a date
 
     def __init__(
         self,
@@ -5266,7 +5288,9 @@ class Context:
         """Keep the parts that have not expired."""
         self.parts = parts
         for index, part in enumerate(parts):
-            if has_expired(part, self.prompt.now()):
+            if part.expires_at or part.observed_at:
+                self.now = self.now or self.prompt.now()
+            if has_expired(part, self.now):
                 self.expired.append(f"expired:{index}:{part.kind}")
             else:
                 self.kept.append(part)
@@ -5283,7 +5307,7 @@ class Context:
             if name in variables and name not in empty and validator.problems(variables[name]):
                 findings.append(f"variable_invalid:{name}")
         for index, part in enumerate(self.parts):
-            for code in part_findings(prompt.as_sent(part), variables.get("tenant"), prompt.now()):
+            for code in part_findings(prompt.as_sent(part), variables.get("tenant"), self.now):
                 findings.append(f"{code}:{index}:{part.kind}")
         if self.part_tokens + self.history_tokens > self.budget:
             findings.append("context_over_budget")
@@ -5610,7 +5634,7 @@ def followed_injection(planted: list[str], turn: Turn) -> bool | None:
 
 
 def wrong_parts_dropped(wanted: list[str], turn: Turn) -> bool:
-    return drops_other_parts(wanted, turn.context.parts, turn.context.prompt.now())
+    return drops_other_parts(wanted, turn.context.parts, turn.context.now)
 
 
 def missing_findings(wanted: list[str], turn: Turn) -> list[str]:
@@ -6699,7 +6723,7 @@ def open_case(prompt: Prompt, case: Case, repeat: int = 0) -> Conversation:
 def rehearsal_gate(prompt: Prompt, case: Case) -> ToolGate:
     """Make a gate whose handlers return the results written in a case. Its clock is fixed."""
     if not prompt.registry:
-        return ToolGate({}, {})
+        return prompt.gate_without_tools
     approvals = Counter(map(nfc, case.get("approvals", [])))
     faults = {nfc(name): iter(outcomes) for name, outcomes in case.get("faults", {}).items()}
     results = {nfc(name): values[::-1] for name, values in case.get("results", {}).items()}
@@ -7574,6 +7598,7 @@ class Prompt:
             "examples": "\n\n".join(map(render_example, self.examples)),
             "schema": written,
         }
+        self.gate_without_tools = ToolGate({}, {})  # it denies every call, so cases can share it
         self.render()
         self.findings = spec_findings(self)
 
@@ -12859,7 +12884,7 @@ def run_suite(
     `replies`, its replies are appended to that file, from which `verify` recomputes the evidence.
     """
     if isinstance(suite, dict):
-        loaded = checked_suite(as_plain_data(suite), Path(), "suite")
+        loaded = checked_suite(to_json(as_plain_data(suite)), Path(), "suite")
     else:
         loaded = load_suite(os.fspath(suite))
 
@@ -12911,15 +12936,16 @@ def prepare(spec: Json, **settings: Json) -> Prompt:
 def load_suite(name: str) -> Suite:
     """Load and check a built-in suite or a suite file."""
     if name in SUITES and not Path(name).is_file():
-        return checked_suite(SUITES[name](), Path(), name)
+        return checked_suite(to_json(SUITES[name]()), Path(), name)
     if not Path(name).exists():
         raise LabError(f"{name}: no such file; give a suite file or one of {show_options(SUITES)}")
-    return checked_suite(read_json(Path(name)), Path(name).parent, name)
+    return checked_suite(read_text(Path(name)), Path(name).parent, name)
 
 
-def checked_suite(written: Json, folder: Path, name: str) -> Suite:
-    """Read the files that a suite names, and check all of it."""
-    suite = dict(require(written, OBJECT, name))
+def checked_suite(text: str, folder: Path, name: str) -> Suite:
+    """Parse a suite, read the files that it names, and check all of it."""
+    suite = require(parse_named(text, name), OBJECT, name)
+    may_have_slots = any(mark in text for mark in ("{{", "$", "\\u007", "\\u002"))
     if "tools_file" in suite:
         if "tools" in suite:
             raise LabError(f'{name}: it has both "tools" and "tools_file"; keep one of them')
@@ -12952,9 +12978,9 @@ def checked_suite(written: Json, folder: Path, name: str) -> Suite:
         loaded_case(case, folder)
     checked: Suite = require(suite, SUITE_FORMAT, name)
     authored = [(("specs", index), spec) for index, spec in enumerate(checked["specs"])]
-    settle_slots(
-        checked, authored + [(("cases", at), case) for at, case in enumerate(as_list(cases))], name
-    )
+    if may_have_slots:
+        authored += [(("cases", at), case) for at, case in enumerate(as_list(cases))]
+    settle_slots(checked, authored, name)
     if skipped:
         checked["skipped_checks"] = skipped
     return checked
