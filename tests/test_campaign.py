@@ -193,7 +193,8 @@ class OwnSuite(InFolder):
             [hosts] = [item["text"] for item in items if item["item"] == "addresses"]
             self.assertEqual(hosts.count(" in cases[0]"), text != safe, text)
         done = self.cli(2, "campaign", scoped(case={"parts": [task(unsafe[0])]}))
-        self.assertIn("corp.internal in cases[0].parts[0].content", done.out)
+        self.assertIn("in cases[0].parts[0].content", done.out)
+        self.assertNotIn("corp.internal", done.out)
 
     def test_each_fact_about_the_model_is_an_item(self):
         for fact in CONTAINED:

@@ -196,7 +196,8 @@ class Judge(InFolder):
         with Server(answer) as server:
             decisive = self.cli(1, "run", save(suite), *server.flags).err
             lenient = save(suite | {"gate": {"pass_rate": 0.5}})
-            tolerated = self.cli(0, "run", lenient, *server.flags).out
+            self.assertNotIn("HTTP 400", self.cli(0, "run", lenient, *server.flags).out)
+            tolerated = self.cli(0, "run", lenient, *server.flags, "--keep-text").out
         for said in (decisive, tolerated):
             self.assertRegex(said, "HTTP 400: Too.* long")
             self.assertNotIn("stronger model", said)

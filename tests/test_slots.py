@@ -1,5 +1,6 @@
 """What goes into a prompt: slots, histories and files."""
 
+import os
 from pathlib import Path
 
 import context_system_lab as lab
@@ -80,18 +81,20 @@ class Slots(InFolder):
         before = lab.run_suite("in/suite.json", lambda _: "{}")["suite_hash"]
         save(b"Six days.", "in/doc.txt")
         self.assertNotEqual(lab.run_suite("in/suite.json", lambda _: "{}")["suite_hash"], before)
-        suite["cases"][0]["variable_files"]["doc"] = "../" + save(b"mine", "secret.txt")
-        self.assertIn("outside", self.cli(1, "check", save(suite, "in/suite.json")).err)
 
     def test_a_slot_in_a_written_check_is_an_error(self):
         suite = save(own_suite(case={"expect": {"never": ["{{text}}"]}}))
         self.assertIn("only cases from a table", self.cli(1, "check", suite).err)
 
-    def test_a_file_outside_the_suites_folder_gets_a_notice(self):
+    def test_a_file_lies_in_the_suites_folder_or_in_the_working_folder(self):
         save(b"Private", "notes.txt")
         messages = [{"role": "system", "file": "../notes.txt"}, says("user", "{{text}}")]
-        done = self.cli(0, "check", save(own_suite({"messages": messages}), "in/suite.json"))
-        self.assertIn("../notes.txt is outside", done.err)
+        in_a_case = own_suite(case={"variable_files": {"doc": "../notes.txt"}})
+        for suite in (own_suite({"messages": messages}), in_a_case):
+            self.cli(0, "check", save(suite, "in/suite.json"))
+            os.chdir("in")
+            self.assertRegex(self.cli(1, "check", "suite.json").err, "notes.txt.*outside")
+            os.chdir("..")
 
     def test_a_slot_reaches_into_a_text_that_holds_json(self):
         suite = suite_of("{{order.id}} of {{order}}", order='{"id":7}')
