@@ -116,6 +116,20 @@ class ContextGuards(unittest.TestCase):
     def test_equal_to_the_budget_is_within_it(self):
         self.assertEqual([findings(budget=12), findings(budget=11)], [[], ["context_over_budget"]])
 
+    def test_in_a_language_without_spaces_each_character_is_a_token(self):
+        for text, tokens in [
+            ("水泵停了吗", 5),
+            ("ポンプは停止", 6),
+            ("ปมนำ", 4),
+            ("P4水泵。", 4),
+            ("펌프가 멈췄나요", 2),
+            ("Насос остановлен", 2),
+            ("ação não", 2),
+        ]:
+            case = {"parts": [task(text)], "reply": {"text": "{}"}}
+            over = [findings(case=case, budget=each) for each in (tokens, tokens - 1)]
+            self.assertEqual(["context_over_budget" in each for each in over], [False, True], text)
+
     def test_a_finding_keeps_the_case_from_the_model(self):
         asked = []
         row = graded(make_suite(case={"reply": None}, budget=1), asked.append)["rows"][0]

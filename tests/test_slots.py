@@ -5,7 +5,7 @@ from pathlib import Path
 
 import context_system_lab as lab
 from tests.server import Server, completion
-from tests.support import InFolder, own_suite, save, says
+from tests.support import InFolder, make_suite, own_spec, own_suite, save, says, task
 
 HISTORY = [says("user", "Hi"), says("assistant", "Hello")]
 
@@ -82,10 +82,6 @@ class Slots(InFolder):
         save(b"Six days.", "in/doc.txt")
         self.assertNotEqual(lab.run_suite("in/suite.json", lambda _: "{}")["suite_hash"], before)
 
-    def test_a_slot_in_a_written_check_is_an_error(self):
-        suite = save(own_suite(case={"expect": {"never": ["{{text}}"]}}))
-        self.assertIn("only cases from a table", self.cli(1, "check", suite).err)
-
     def test_a_file_lies_in_the_suites_folder_or_in_the_working_folder(self):
         save(b"Private", "notes.txt")
         messages = [{"role": "system", "file": "../notes.txt"}, says("user", "{{text}}")]
@@ -111,3 +107,81 @@ class Slots(InFolder):
             suite = save(own_suite({"schema_file": save(written, "s.json")}))
             lab.run_suite(suite, lambda request: sent.append(request.schema) or "{}")
         self.assertEqual(sent, [schema] * 4)
+
+
+def suites_with(text):
+    """A suite for each place where an author can write a text whose slots nothing fills."""
+    later = {"task": "Sure?", "expect": {"equals": "card"}}
+    cases = [
+        {"expect": {"never": [text]}},
+        {"expect": {"judge": text}},
+        {"expect": {"mentions": [text]}},
+        {"follow_ups": [later | {"task": text}]},
+        {"follow_ups": [later | {"expect": {"never": [text]}}]},
+        {"parts": [task(text)]},
+        {"results": {"find": [text]}},
+    ]
+    spec = {"messages": [says("user", "{{text}} {{case.parts}}")]}
+    given = {"variables": {"text": "Hi", "name": "Ana"}, "parts": [task()]}
+    suites = [own_suite(spec, given | case, tools=[{"name": "find"}]) for case in cases]
+    rules = {"instructions+": [lab.rule("greet", True) | {"text": text}]}
+    return [*suites, make_suite(rules, {"variables+": {"name": "Ana"}})]
+
+
+class Unfilled(InFolder):
+    def test_a_slot_that_would_stay_unfilled_is_an_error_with_its_place_and_the_way_out(self):
+        for text, told in [
+            ("Hi {{name}}", '{{name}}.*{{ "{{" }}'),
+            ("Hi {{ name.first }}", '{{name.first}}.*{{ "{{" }}'),
+            ("Hi $name", r'\$name.*{{ "\$" }}'),
+            ("Hi ${name}", r'\$name.*{{ "\$" }}'),
+        ]:
+            for suite in suites_with(text):
+                self.assertRegex(
+                    self.cli(1, "check", save(suite)).err, rf"(cases|specs)\[0\].*{told}"
+                )
+
+    def test_so_is_a_slot_that_names_no_variable(self):
+        for suite in suites_with("Hi {{customer}}"):
+            self.assertIn("{{customer}}", self.cli(1, "check", save(suite)).err)
+
+    def test_quoted_marks_prices_and_other_names_are_no_slots(self):
+        for text in ('{{ "{{" }}name}}', '{{ "$" }}name', "$5, US$ 6, $names, $HOME", '{{"a": 1}}'):
+            for suite in suites_with(text):
+                self.cli(0, "check", save(suite))
+
+    def test_quoted_marks_are_sent_and_checked_as_the_marks(self):
+        written, meant = '{{ "{{" }}text}} {{ "$" }}name', "{{text}} $name"
+        later = [{"task": written, "expect": {"equals": written}}]
+        suite = own_suite(case={"variables": {"text": "Hi", "name": "Ana"}, "follow_ups": later})
+        sent = []
+
+        def model(request):
+            sent.append(lab.render_messages(request)[-1]["content"])
+            return meant if request.history else "card"
+
+        for _ in range(2):  # the first run must leave the suite as it was
+            self.assertTrue(lab.run_suite(suite, model)["approved"])
+        self.assertEqual(sent, ["Query: Hi", meant] * 2)
+
+    def test_a_dollar_in_a_message_is_an_error_unless_a_slot_sends_the_variable(self):
+        self.assertIn("{{text}}", self.cli(1, "check", save(suite_of("Q: $text", text="Hi"))).err)
+        for content in ("In PHP, $text is {{text}}", 'Q: {{ "$" }}text'):
+            self.cli(0, "check", save(suite_of(content, text="Hi")))
+
+    def test_a_slot_in_another_spec_or_in_a_table_does_not_send_the_variable(self):
+        faulty = own_spec(messages=[says("user", "Q: $text")])
+        table = {"file": save(b"text\nHi\n", "t.csv"), "id": "{{text}}", "expect": {"says": "a"}}
+        for suite in (
+            own_suite(specs=[own_spec(id="v0"), faulty]),
+            own_suite(specs=[faulty], cases=table),
+        ):
+            self.assertIn("$text", self.cli(1, "check", save(suite)).err)
+
+    def test_a_value_and_a_cell_are_never_read_for_slots(self):
+        text = "{{text}} {{other}} $name"
+        self.cli(0, "check", save(suite_of("{{text}}", text=text, name="Ana")))
+        table = {"file": save(f"text,name\n{text},Ana\n".encode(), "t.csv")}
+        table["expect"] = {"equals": "Query: {{text}}"}
+        got = lab.run_suite(own_suite(cases=table), lambda request: f"Query: {text}")
+        self.assertTrue(got["approved"])
