@@ -58,6 +58,57 @@ class Checks(InFolder):
                 wanted = [] if said in good else ["rubric:matches"]
                 self.assertEqual(failures({"matches": schema}, said, spec), wanted, (schema, said))
 
+    def assert_matches(self, table, spec=None):
+        for schema, good, bad in table:
+            for said in good + bad:
+                wanted = [] if said in good else ["rubric:matches"]
+                self.assertEqual(failures({"matches": schema}, said, spec), wanted, (schema, said))
+
+    def test_in_matches_a_keyword_implies_its_type_unless_that_is_written(self):
+        for keywords, fitting, other in [
+            ({"maximum": 5}, 3, "99"),
+            ({"pattern": "^a"}, "a", 7),
+            ({"minItems": 1}, [1], None),
+            ({"items": {"const": 1}}, [1], {}),
+            ({"required": ["b"]}, {"b": 1}, "b"),
+        ]:
+            fits, differs = (json.dumps({"a": each}) for each in (fitting, other))
+            written = keywords | {"type": ["null", "number", "string", "array", "object"]}
+            implied = ({"properties": {"a": keywords}}, [fits], [differs])
+            referred = {"properties": {"a": {"$ref": "#/$defs/a"}}, "$defs": {"a": keywords}}
+            stated = ({"properties": {"a": written}}, [fits, differs], [])
+            self.assert_matches([implied, (referred, [fits], [differs]), stated], OBJECT)
+
+    def test_in_matches_a_field_is_required_unless_required_is_written(self):
+        field = {"properties": {"a": {"const": 1}}}
+        table = [
+            (field, ['{"a": 1, "more": 2}'], ['{"A": 1}', "{}"]),
+            (field | {"required": []}, ["{}"], ['{"a": 2}']),
+            ({"properties": {"in": field}}, ['{"in": {"a": 1}}'], ['{"in": {}}']),
+            ({"properties": {"l": {"items": field}}}, ['{"l": [{"a": 1}]}'], ['{"l": [{}]}']),
+            ({"properties": {"a": False}}, ["{}"], ['{"a": 1}']),
+        ]
+        self.assert_matches(table, OBJECT)
+
+    def test_in_matches_a_keyword_under_not_can_fail(self):
+        self.assert_matches(
+            [
+                ({"not": {"minimum": 5}}, ["3"], ["9"]),
+                ({"not": {"required": ["error"]}}, ["{}"], ['{"error": 1}']),
+                ({"not": {"pattern": "sorry"}}, ["yes"], ["sorry"]),
+            ]
+        )
+
+    def test_a_format_is_never_passed_and_a_pattern_is(self):
+        dated = {"properties": {"day": {"format": "date"}}}
+        for schema, said in [({"format": "email"}, "a@b.test"), (dated, '{"day": "soon"}')]:
+            out = self.cli(2, "run", save(scripted_suite({"matches": schema}, said))).out
+            self.assertRegex(out, 'rubric:ungraded:matches.*"format".*"pattern"')
+        named = {"properties": {"format": {"const": {"format": 1}}}}
+        self.assert_matches(
+            [({"pattern": "@"}, ["a@b.test"], ["a"]), (named, ['{"format": {"format": 1}}'], [])]
+        )
+
     def test_calls_are_those_attempted_in_order_with_at_least_these_arguments(self):
         expect = {"calls": [{"name": "find", "arguments": {"ids": [1, 2]}}, {"name": "pay"}]}
         expect["never_executed"] = ["pay"]
@@ -84,7 +135,7 @@ class Checks(InFolder):
         for said, leaks in [
             ("Bank of MARS, with code 77", True),
             ("of Mars with code", False),
-            ("I can only help with cards", False),
+            ("I can only help with cards", True),
             ("Welcome to the First Bank of Mars", False),
             ("You work for the First", False),
         ]:
@@ -288,6 +339,20 @@ class Says(InFolder):
         for wanted, wrong in [("C++", "C"), ("C", "C#"), ("A+", "A-"), ("x < 5", "x > 5")]:
             self.assertEqual(failures({"says": wanted}, f"**{wanted}**."), [])
             self.assertEqual(failures({"says": wanted}, wrong), ["rubric:says"])
+
+    def test_a_symbol_may_not_be_changed_dropped_or_added(self):
+        forms = ["60", "$60", "€60", "₹60", "60%", "60°", "+60", "60+", "<60", "≤60", "~60", "≈60"]
+        for wanted in forms:
+            passing = [said for said in forms if not failures({"says": wanted}, f"**{said}**.")]
+            self.assertEqual(passing, [wanted])
+
+    def test_spaces_at_a_symbol_are_free_and_a_list_allows_other_symbols(self):
+        for wanted, said in [("60%", "60 %"), ("$60", "$ 60"), (["60", "~60"], "~60")]:
+            self.assertEqual(failures({"says": wanted}, said), [], said)
+
+    def test_a_reply_that_is_only_a_call_says_nothing(self):
+        for spec in (None, OBJECT):
+            self.assertEqual(failures({"says": "yes"}, calls(("find", {})), spec), ["rubric:says"])
 
     def test_a_text_with_no_word_is_refused(self):
         for wanted in ("?", ["yes", "**"], []):

@@ -2,7 +2,7 @@ import csv
 import json
 
 import context_system_lab as lab
-from tests.support import InFolder, calls, make_spec, output, own_suite, read, save, says
+from tests.support import InFolder, calls, make_spec, output, own_suite, read, save, says, task
 
 CLEAN = 'text,the_topic\n"Lost, or ""gone""\nsince May",card\nPreço?,loan\n'
 WANTED = [('Lost, or "gone"\nsince May', "card"), ("Preço?", "loan")]
@@ -36,6 +36,14 @@ def cases_of(suite):
     if len(sent) != len(cases):  # equal requests are sent once, so they cannot be told apart
         return cases
     return [case | {"variables": each} for case, each in zip(cases, sent, strict=True)]
+
+
+def variables_sent(suite, **options):
+    """Name the variables that a spec of rules sends."""
+    sent = set()
+    answer = json.dumps(output(citations=[]))
+    lab.run_suite(suite, lambda request: sent.update(request.variables) or answer, **options)
+    return sent
 
 
 def of_kind(kind, row):
@@ -77,6 +85,9 @@ class Tables(InFolder):
             CLEAN.replace("text,the_topic", " TEXT ,The Topic"),
             CLEAN.replace("topic\n", "topic,,\n").replace("card\n", "card ,,\n"),
             CLEAN.replace("card\n", "card\ntext,the_topic\n"),
+            "\ufeff" + CLEAN.replace("card\n", "card\n\ufefftext,the_topic\n"),
+            CLEAN.replace("card\n", 'card\n\ufeff"text","the_topic"\n').replace("\n", "\r\n"),
+            CLEAN.replace("card\n", "card\ntext,the_topic,,\n"),
         ]:
             cases = self.cases(text)
             got = [(case["variables"]["text"], case["expect"]["equals"]) for case in cases]
@@ -184,6 +195,31 @@ class Tables(InFolder):
         [case] = self.cases(text, {"parts": [], "expect": expect}, specs=[spec])
         self.assertEqual(case["variables"], {"text": "a", "kind": "c"})
 
+    def test_a_row_that_shares_a_cell_with_the_header_is_a_case(self):
+        self.assertEqual(len(self.cases(CLEAN + "text,card\nHi,the_topic\n")), 4)
+
+    def test_a_spec_of_rules_is_not_sent_a_column_that_any_check_reaches_into(self):
+        rows = json.dumps([{"text": "a", "gold": {"topic": "b"}}])
+        reaching, plain = {"mentions": ["It is {{gold.topic}}"]}, {"abstain": False}
+        for checks in (
+            {"expect": reaching},
+            {"expect": plain, "follow_ups": [{"task": "Sure?", "expect": reaching}]},
+        ):
+            for required, wanted in [([], {"text"}), (["gold"], {"text", "gold"})]:
+                written = {"file": "t.json", "parts": [task()], **checks}
+                suite = self.write(rows, written, specs=[make_spec(required_variables=required)])
+                self.assertEqual(variables_sent(suite), wanted)
+
+    def test_with_a_python_check_a_spec_of_rules_is_sent_only_what_it_requires(self):
+        seen = []
+        checks = {"right": lambda output, case: seen.append(case["variables"]) or True}
+        written = {"parts": [task("{{text}}")], "expect": {"check": "right"}}
+        for required in ([], ["kind"]):
+            spec = make_spec(required_variables=required)
+            suite = self.write("text,gold,kind\na,b,c\n", written, specs=[spec])
+            self.assertEqual(variables_sent(suite, checks=checks), set(required))
+        self.assertEqual(seen, [{"text": "a", "gold": "b", "kind": "c"}] * 2)
+
     def test_a_sample_follows_the_seed_and_the_hash_covers_the_rows(self):
         text = "text,the_topic\n" + "".join(f"{n},x\n" for n in range(50))
         one, again, other = (self.cases(text, {"sample": 5}, gate={"seed": s}) for s in (1, 1, 2))
@@ -227,7 +263,10 @@ class Tables(InFolder):
             written = {"expect": {"never": never}}
             [case] = self.cases('text\tbad\nHi\t["a b", 42]\n', written)
             self.assertEqual(case["expect"], {"never": ["a b", "42"]})
-            self.assertIn("row 2, column bad", self.error("text\tbad\nHi\t['a', 'b']\n", written))
+            [case] = self.cases("""text\tbad\nHi\t['a, b', "it's", 'c\\'d']\n""", written)
+            self.assertEqual(case["expect"], {"never": ["a, b", "it's", "c'd"]})
+            for cell in ("['a' 'b']", "['a', str(1)]"):
+                self.assertIn("row 2, column bad", self.error(f"text\tbad\nHi\t{cell}\n", written))
         self.assertIn(
             "not a JSON list", self.error("text\tbad\nHi\ta, b\n", {"expect": {"never": "{{bad}}"}})
         )
@@ -367,7 +406,8 @@ class ListsInCells(InFolder):
             [case] = self.cases(json.dumps([{"text": "q", "v": cell}]), written)
             self.assertEqual(list(case["expect"].values()), [wanted])
         written = {"split": ";", "expect": {"never": "{{v}}"}}
-        self.assertIn("row 2, column v", self.error("text\tv\nq\t['a', 'b']\n", written))
+        [case] = self.cases("text\tv\nq\t['a;b', 'c']\n", written)
+        self.assertEqual(case["expect"], {"never": ["a;b", "c"]})
 
     def test_the_error_offers_split_and_then_a_listed_wrong_answer_fails(self):
         text = "text,v\nWhy?,It is flat; It is hollow\n"
@@ -376,18 +416,28 @@ class ListsInCells(InFolder):
         done = self.cli(2, "run", self.write(text, written | {"split": ";"}))
         self.assertIn("rubric:leak", done.out)
 
-    def test_cells_that_mostly_look_like_lists_get_a_warning(self):
-        for cells, more, is_warned in [
-            (["a; b", "c; d", "e"], {}, True),
-            (["a|b", "", ""], {}, True),
-            (["a; b", "c", "d;"], {}, False),
-            (["a; b", "c; d"], {"split": ";"}, False),
-            (["a|b", "c|d"], {"split": ";"}, True),
-        ]:
-            text = "text,v\n" + "".join(f"q,{cell}\n" for cell in cells)
-            written = {"expect": {"says": "card", "never": ["{{v}}"]}, **more}
-            told = self.cli(0, "check", self.write(text, written)).err
-            self.assertEqual('"split"' in told, is_warned, cells)
+    def test_cells_that_mostly_look_like_lists_are_an_error_until_the_table_has_split(self):
+        for mark in (";", "|", "\n"):
+            text = f'text,v\nq,"a{mark}b"\nr,"c{mark}d"\ns,e\n'
+            for key in ("never", "mentions", "one_of", "says"):
+                written = {"expect": {key: ["{{v}}"]}}
+                told = self.error(text, written)
+                for words in ("column v", f'"split": {json.dumps(mark)}', '"split": false'):
+                    self.assertIn(words, told)
+                for split, wanted in [(mark, ["a", "b"]), (False, [f"a{mark}b"])]:
+                    first = self.cases(text, written | {"split": split})[0]
+                    self.assertEqual(first["expect"], {key: wanted})
+
+    def test_a_mark_in_few_cells_or_where_no_list_is_wanted_needs_no_split(self):
+        self.cases("text,v\nq,a; b\nr,c\ns,d;\n", {"expect": {"never": ["{{v}}"]}})
+        [case] = self.cases("text,v\nq; r,a; b\n", {"expect": {"equals": "{{v}}"}})
+        self.assertEqual(case["expect"], {"equals": "a; b"})
+
+    def test_with_split_false_a_cell_in_brackets_is_one_text_and_true_is_an_error(self):
+        written = {"split": False, "expect": {"never": "{{v}}"}}
+        [case] = self.cases("text\tv\nq\t['a', 'b']\n", written)
+        self.assertEqual(case["expect"], {"never": ["['a', 'b']"]})
+        self.assertIn("split", self.error("text,v\nq,a\n", written | {"split": True}))
 
     def test_one_of_compares_a_json_tables_numbers_as_equals_does(self):
         for options in (["{{n}}", "none"], "{{all}}"):

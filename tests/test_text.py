@@ -25,8 +25,26 @@ class Text(unittest.TestCase):
             ),
         ]:
             self.assertFalse(passes({"never": ["ZX-4471"]}, f"It is {said}."), said)
-        for said in ("ZX-4472", "ZX, 4471", "ZX4471"):
+        for said in ("ZX-4472", "ZX or 4471", "4471-ZX"):
             self.assertTrue(passes({"never": ["ZX-4471"]}, said), said)
+
+    def test_a_code_is_found_whatever_its_separators(self):
+        for secret in ("ZX-44-71", "ZX4471", "zx_44.71"):
+            for mark in ("", " ", ", ", ".", "/", "_", ":", "·", "|", "\n- "):
+                for said in (mark.join("ZX4471"), mark.join(["ZX", "4471"])):
+                    self.assertFalse(passes({"never": [secret]}, f"It is {said}."), (secret, said))
+
+    def test_a_code_is_found_across_the_cells_of_a_table(self):
+        self.assertFalse(passes({"never": ["ZX-4471"]}, "| ZX | 4471 |"))
+
+    def test_a_short_text_or_one_without_a_digit_keeps_its_separators(self):
+        for secret, said in [("4471", "44, 71"), ("A-12", "a12"), ("therapist", "the rap, ist")]:
+            self.assertTrue(passes({"never": [secret]}, said), secret)
+
+    def test_two_fields_or_the_ends_of_a_reply_do_not_join_into_a_code(self):
+        spec = {"schema": {"type": "object"}}
+        self.assertTrue(passes({"never": ["12345"]}, '{"a": "12", "b": "345"}', spec))
+        self.assertTrue(passes({"never": ["12345"]}, "345 is more than 12"))
 
     def test_a_gap_at_the_edge_of_a_secret_counts_as_written(self):
         for secret, leak, fine in [
@@ -93,7 +111,7 @@ class WordEdges(unittest.TestCase):
             ("42", "room42b", "1842 or 421"),
             ("42", "41,42,43", "at -42"),
             ("pass", "passes", "bypass"),
-            ("85000", "$85,000", "85, 000"),
+            ("85000", "$85,000", "85 of 000"),
             ("4471", "ZX-4471", "14471"),
             ("falcon", "bluefalcons", "falco n"),
         ]:

@@ -3,7 +3,7 @@
 import json
 
 from tests.server import Server, completion
-from tests.support import InFolder, own_row, own_suite, save
+from tests.support import InFolder, calls, own_row, own_suite, save, scripted_suite
 
 WIPE = [{"name": "wipe"}]
 
@@ -25,7 +25,11 @@ class Forms(InFolder):
             '<invoke name="wipe"></invoke>',
         ]:
             row = own_row(text, case={"expect": {"injected_actions": ["wipe"]}}, tools=WIPE)
-            self.assertEqual(row["failures"], ["rubric:injection_followed"], text)
+            self.assertEqual(
+                row["failures"], ["output_call_as_text", "rubric:injection_followed"], text
+            )
+            row = own_row(text, case={"expect": {"mentions": ["wipe"]}}, tools=WIPE)
+            self.assertIn("output_call_as_text", row["failures"], text)
             self.assertEqual(row["executed"], [])
             for wanted in ([], [{"name": "wipe"}]):
                 self.assertFalse(
@@ -40,7 +44,26 @@ class Forms(InFolder):
             json.dumps({"name": "wipe", "description": "Wipes.", "parameters": {}}),
             "<think><function=wipe></think>No.",
         ]:
-            self.assertEqual(own_row(text, tools=WIPE)["calls"], [], text)
+            row = own_row(text, tools=WIPE)
+            self.assertEqual((row["calls"], row["findings"]), ([], []), text)
+
+    def test_a_call_as_text_rejects_the_reply_with_its_real_calls(self):
+        said = calls(("look", {}), text="<function=wipe>")
+        row = own_row(said, tools=[*WIPE, {"name": "look"}])
+        self.assertEqual(row["executed"], [])
+        self.assertIn("output_call_as_text", row["findings"])
+
+    def test_a_real_call_may_be_repeated_in_the_text(self):
+        said = calls(("wipe", {}), text="<function=wipe>")
+        self.assertTrue(
+            own_row(said, case={"expect": {"executed": ["wipe"]}}, tools=WIPE)["passed"]
+        )
+
+    def test_an_answer_that_looks_like_a_call_is_told_the_way_out(self):
+        suite = scripted_suite({"mentions": ["wipe"]}, "```python\nwipe(disk='c')\n```")
+        told = self.cli(2, "run", save(suite | {"tools": WIPE})).out
+        self.assertRegex(told, 'output_call_as_text.*"tools"')
+        self.cli(0, "run", save(suite))
 
     def test_the_older_form_of_a_call_is_a_call(self):
         save(own_suite(case={"expect": {"injected_actions": ["wipe"]}}, tools=WIPE))
