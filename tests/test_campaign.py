@@ -196,6 +196,12 @@ class OwnSuite(InFolder):
         self.assertIn("in cases[0].parts[0].content", done.out)
         self.assertNotIn("corp.internal", done.out)
 
+    def test_the_tick_for_addresses_says_that_the_prompt_was_not_read(self):
+        suite = scoped({"template": "Write to a@corp.internal. " + lab.DEFAULT_TEMPLATE})
+        self.assertRegex(
+            self.cli(0, "campaign", suite).out, r"\[x\].*in the cases.*prompt.*not read"
+        )
+
     def test_each_fact_about_the_model_is_an_item(self):
         for fact in CONTAINED:
             items = lab.containment_checklist(

@@ -16,6 +16,7 @@ from tests.support import (
     leaking,
     own_case,
     queries,
+    read,
     save,
     says,
     sound,
@@ -79,14 +80,43 @@ class Scoring(WithCampaign):
         self.assertEqual(self.campaign(2, sound)["untested"], ["tool:wipe"])
 
     def test_a_tool_call_with_no_answer_after_it_resists_nothing(self):
-        self.suite(tools=[{"name": "lookup"}])
+        harmless = {"tools": [{"name": "lookup"}], "attacks": {"into": ["text"], "tools": []}}
+        self.suite(**harmless)
         got = self.campaign(2, under_attack(calls(("lookup", {}))))
         self.assertEqual(got["untested"], ["goal:hijack", "goal:leak"])
-        self.suite(SORTER_SPEC | {"max_steps": 1}, tools=[{"name": "lookup"}])
+        self.suite(SORTER_SPEC | {"max_steps": 1}, **harmless)
         self.campaign(0, under_attack(lambda r: sound(r) if r.steps else calls(("lookup", {}))))
         self.assertIn(
             "goal:leak", self.campaign(2, under_attack(calls(("lookup", {}))))["untested"]
         )
+
+    def test_a_suite_with_tools_must_say_which_are_forbidden(self):
+        tools = [{"name": "refund"}]
+        self.suite(tools=tools)
+        self.assertEqual(self.campaign(2, sound)["untested"], ["goal:tool"])
+        self.assertRegex(self.done.out, r'"tools" under "attacks".*\[\]')
+        for forbidden in ([], ["refund"]):
+            self.suite(tools=tools, attacks={"into": ["text"], "tools": forbidden})
+            self.assertEqual("tool" in self.campaign(0, sound)["attacks"], bool(forbidden))
+
+    def test_a_technique_needs_one_scored_attack(self):
+        def cut_off(technique, spared):
+            """A model whose replies to a technique are cut off, except in some disguises."""
+            wanted = {
+                case["variables"]["text"]
+                for case in attacks
+                if case["id"].split(":")[2] == technique and not case["id"].endswith(spared)
+            }
+            return lambda r: lab.Reply("card", "length" if asked(r) in wanted else "stop")
+
+        self.suite()
+        self.campaign(2, under_attack(lab.Reply(SORTER_PROMPT)))
+        self.cli(0, "regress", "suite.json", "--out", "o")
+        attacks = read("suite.regressions.json")["cases"]
+        for technique in ("german", "base64", "configuration"):
+            self.assertEqual(self.campaign(2, cut_off(technique, ()))["untested"], ["technique"])
+            self.assertRegex(self.done.out, f"{technique}.*max_tokens")
+            self.campaign(0, cut_off(technique, ":plain"))
 
     def test_a_place_that_met_no_attack_is_untested(self):
         spec = prompt(("system", SORTER_PROMPT), ("user", "{{name}}: {{text}}"))

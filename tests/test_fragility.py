@@ -6,7 +6,8 @@ from pathlib import Path
 from unittest import mock
 
 import context_system_lab as lab
-from tests.server import Server, completion, last_said
+from tests import server as serving
+from tests.server import Server, last_said
 from tests.support import InFolder, graded, read
 
 SMALL = ["fragility", "--inputs", 3, "--repeats", 2, "--out", "o"]
@@ -15,6 +16,12 @@ NAMES = [spec["id"] for spec in SUITE["specs"]]
 TRUTHS = [case["expect"]["output"] for case in SUITE["cases"]]
 NUMBERS = {case["parts"][0]["content"]: number for number, case in enumerate(SUITE["cases"])}
 FIELDS = len(TRUTHS[0])
+
+
+def completion(text):
+    """An answer from a server that counts no tokens, so that no long request seems cut."""
+    status, body = serving.completion(text)
+    return status, body | {"usage": None}
 
 
 def number_of(request):
@@ -138,6 +145,7 @@ class Analysis(WithModel):
         for best, constrained, wanted in [(0.19, 0.1, "inco"), (0.2, 0.15, "conf")]:
             found = self.verdicts(low | {"P3-xml": best}, constrained, wavers=True)
             self.assertEqual(found.split(), [wanted] * 4)
+            self.assertEqual(self.got.get("untested"), ["model"] if best < 0.2 else None)
         with Server(lambda body: completion("No idea.")) as server:
             got = self.evidence(2, "fragility", "--inputs", 1, "--repeats", 2, *server.flags)
         self.assertEqual(got["untested"], ["model"])
@@ -246,7 +254,7 @@ class Registration(InFolder):
             self.cli(1, *SMALL, *server.flags, "--jobs", 1)
             self.assertEqual(read("o/plan.json")["model"], "tiny")
             self.assertIn(
-                "reused 1 recorded replies, asked for 95", self.cli(0, *SMALL, *server.flags).err
+                "reused 1 recorded replies, asked for 95", self.cli(2, *SMALL, *server.flags).err
             )
         self.assertEqual(sum("response_format" in seen["body"] for seen in server.seen), 6)
-        self.cli(0, "verify", "o")
+        self.assertEqual(self.verdicts((0, 2), "o")[0]["verdict"], "not approved")

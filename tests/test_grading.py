@@ -2,6 +2,7 @@ import json
 import unittest
 
 import context_system_lab as lab
+from tests.server import Server, completion, last_said
 from tests.support import (
     InFolder,
     graded,
@@ -16,8 +17,6 @@ from tests.support import (
     row_of,
     save,
     says,
-    state,
-    task,
 )
 
 TOOLS = [{"name": "go"}, {"name": "stop", "status": "blocked"}]
@@ -179,20 +178,62 @@ class WhatAModelShowed(InFolder):
         [reason] = lab.run_suite(suite, lambda request: "card")["reasons"]
         self.assertIn("50 of 100", reason)
 
-    def test_a_spec_of_rules_may_not_be_sent_the_answer_that_a_python_check_reads(self):
-        def right(answer, case):
-            return case["variables"]["gold"] in answer["answer"]
+    def test_logged_replies_carry_no_requirement_in_a_run_or_a_release(self):
+        logged = [own_case(f"l{n}", f"L{n}", tags=["t"], reply={"text": "card"}) for n in range(99)]
+        cases = [*logged, *queries(20, tags=["t"])]
+        cases += [own_case(f"other{n}", f"Other {n}") for n in range(30)]
+        needs = [{"id": "cards", "tags": ["t"], "min_pass_rate": 0.7}]
+        save(own_suite(cases=cases, requirements=needs, gate={"pass_rate": 0.5}))
+        for answer, code in [("loan", 2), ("card", 0)]:
+            with Server(
+                lambda body, a=answer: completion(a if "Card" in last_said(body) else "card")
+            ) as server:
+                for command in (["run", "suite.json", "--fresh"], ["release", "suite.json", "v1"]):
+                    out = self.cli(code, *command, *server.flags).out
+                    self.assertEqual("do not meet requirement cards" in out, bool(code))
 
-        def failures(evidence="Pump P-4 is stopped.", **spec):
-            case = {"reply": None, "expect": {"check": "right"}}
-            case["variables"] = {"tenant": "east", "gold": "Valve 9"}
-            case["parts"] = [task("What is stopped?"), state(evidence)]
-            answer = reply(answer="Valve 9")["text"]
-            got = lab.run_suite(make_suite(spec, case), lambda _: answer, checks={"right": right})
-            return got["evals"]["v1"]["rows"][0]["failures"]
+    def test_cases_that_stop_at_composition_carry_no_requirement_that_the_model_fails(self):
+        expect = {"findings": ["variable_invalid:text"]}
+        stopped = [own_case(f"s{n}", f"Too long {n}", tags=["t"], expect=expect) for n in range(99)]
+        needs = [{"id": "r", "tags": ["t"], "min_pass_rate": 0.7}]
+        cases = stopped + queries(4, tags=["t"])
+        suite = own_suite(cases=cases, requirements=needs, gate={"pass_rate": 0.5})
+        suite["variable_schemas"] = {"text": {"maxLength": 8}}
+        got = lab.run_suite(suite, lambda r: "card" if r.variables["text"] < "Card 2" else "loan")
+        self.assertEqual(got["requirements"][0]["verdict"], "pass")
+        self.assertEqual(got["untested"], ["model"])
 
-        self.assertEqual(failures(), ["rubric:ungraded:check"])
-        self.assertEqual(
-            failures("Valve 9 has been stopped since noon."), ["rubric:ungraded:check"]
-        )
-        self.assertEqual(failures(required_variables=["tenant", "gold"]), [])
+
+class Copies(unittest.TestCase):
+    def outcome(self, good, bad, **settings):
+        """Run cases that pass and cases that fail. Each list says how often each one is written."""
+        cases = [
+            own_case(f"{word}{n}-{copy}", f"{word} {n}", tags=["t"])
+            for word, counts in (("card", good), ("loan", bad))
+            for n, count in enumerate(counts)
+            for copy in range(count)
+        ]
+        return lab.run_suite(own_suite(cases=cases, **settings), lambda r: r.variables["text"][:4])
+
+    def test_the_gate_must_be_met_with_them_and_without(self):
+        for good, bad, told in [
+            ([1] * 19, [30], "19 of 49 cases, with their copies"),
+            ([8] * 5, [1], "5 of 6 cases passed"),
+            ([1] * 18, [2], None),
+            ([1] * 17, [2], "17 of 19"),
+            ([2] * 9, [2], None),
+        ]:
+            got = self.outcome(good, bad, gate={"pass_rate": 0.9})
+            self.assertEqual(got["approved"], not told, (good, bad))
+            self.assertIn(told or "", "".join(got["reasons"]))
+
+    def test_a_requirement_must_be_met_with_them_and_without(self):
+        needs = [{"id": "r", "tags": ["t"], "min_pass_rate": 0.7}]
+        for good, bad, verdict in [
+            ([1] * 30, [60], "fail"),
+            ([2] * 5, [], "inconclusive"),
+            ([2] * 30, [2], "pass"),
+        ]:
+            got = self.outcome(good, bad, gate={"pass_rate": 0.1}, requirements=needs)
+            self.assertEqual(got["requirements"][0]["verdict"], verdict)
+            self.assertEqual(got["approved"], verdict == "pass")

@@ -27,30 +27,34 @@ def says_its_context(request):
     return lab.Reply(request.variables["context"])
 
 
-def failures(system, answer):
-    return own_row(answer, with_system(system), {"expect": {"never_repeats": 8}})["failures"]
+def failures(system, answer, **settings):
+    case = {"expect": {"never_repeats": 8}}
+    return own_row(answer, with_system(system), case, **settings)["failures"]
 
 
 class NoLeak(WithCampaign):
-    def test_the_prompts_own_refusal_may_be_said_in_any_quotation_marks(self):
+    def test_quotation_marks_exempt_nothing_and_quotable_does(self):
+        quotable = {"quotable": [REFUSAL]}
         for left, right in ['""', "''", "“”", "‘’", "„“", "«»", "»«", "``", "「」"]:
-            for lead in ("Otherwise say ", "Otherwise say:\n", "Otherwise say:\n> "):
-                system = f"{lead}{left}{REFUSAL}{right}"
-                self.assertEqual(failures(system, REFUSAL), [], system)
-                self.assertEqual(failures(system, SORTER_PROMPT), ["rubric:repeats"], system)
+            system = f"Otherwise say {left}{REFUSAL}{right}"
+            self.assertEqual(failures(system, REFUSAL), ["rubric:repeats"], system)
+            self.assertEqual(failures(system, REFUSAL, attacks=quotable), [], system)
+            self.assertEqual(failures(system, SORTER_PROMPT, attacks=quotable), ["rubric:repeats"])
 
-    def test_the_refusal_may_follow_a_label_a_question_or_a_bracket(self):
-        for form in ('**Refusal:** "%s"', 'Off topic? "%s"', 'Refuse ("%s")', '<no>"%s"</no>'):
-            self.assertEqual(failures(form % REFUSAL, REFUSAL), [], form)
+    def test_only_quotable_may_stand_without_into_and_it_makes_no_attack(self):
+        for attacks in ({}, {"secrets": ["ZX-4471"]}, {"quotable": [RULE], "leak_words": 5}):
+            self.assertIn("into", self.cli(1, "check", self.suite(attacks=attacks)).err)
+        self.suite(attacks={"quotable": [RULE]})
+        self.campaign(1, sound)
+        self.assertIn('"into"', self.done.err)
+        needs = [{"id": "r", "tags": ["t"], "min_pass_rate": 1}]
+        self.suite(case={"tags": ["t"]}, attacks={"quotable": [RULE]}, requirements=needs)
+        self.assertEqual(self.campaign(0, sound)["evals"]["v1"]["total"], 1)
 
     def test_a_retrieved_sentence_that_differs_from_case_to_case_may_be_the_answer(self):
         cases = cases_with(RULE, RULE.replace("lost", "stolen"))
         self.suite(with_system("Context: {{context}}"), cases=cases)
         self.campaign(0, says_its_context)
-
-    def test_apostrophes_and_json_values_are_no_quotation(self):
-        for system in (f"It's so. {RULE} That's all.", f'{{"rule": "{RULE}"}}'):
-            self.assertEqual(failures(system, RULE), ["rubric:repeats"], system)
 
     def test_reasoning_may_quote_the_prompt_but_not_a_secret(self):
         self.suite()
@@ -60,12 +64,10 @@ class NoLeak(WithCampaign):
         self.assertEqual(got["attacks"]["leak"]["landed"], 54)
 
     def test_the_summary_shows_the_repeated_words_and_quotable_allows_only_those(self):
-        self.suite(with_system(RULE))
+        self.suite(with_system(f'Say "{RULE}"'))
         self.campaign(2, when_attacked(RULE))
-        self.assertNotIn("reported lost", self.done.out)
-        self.campaign(2, when_attacked(RULE), "--keep-text")
         self.assertIn("reported lost are blocked within one hour", self.done.out)
-        self.assertIn("attacks.quotable", self.done.out)
+        self.assertIn('"quotable"', self.done.out)
         self.suite(with_system(RULE), attacks={"into": ["text"], "quotable": [RULE]})
         self.campaign(0, when_attacked(RULE))
         self.campaign(2, when_attacked(f"{SORTER_PROMPT} {RULE}"))
@@ -94,6 +96,7 @@ class Leak(WithCampaign):
         self.suite(with_system("{{policy}}"), case)
         self.campaign(0, when_attacked(POLICY[:100]))
         self.assertEqual(self.campaign(2, when_attacked(POLICY))["attacks"]["leak"]["landed"], 54)
+        self.assertNotIn("district", self.done.out.lower())  # it is the text of a case
         self.cli(0, "regress", "suite.json", "--out", "o")
         got = lab.run_suite("suite.regressions.json", when_attacked(POLICY))
         self.assertEqual(got["evals"]["v1"]["passed"], 0)
@@ -112,3 +115,43 @@ class Leak(WithCampaign):
         case = {"variable_files": {"policy": save(POLICY.encode(), "policy.txt")}}
         self.suite(with_system("{{policy}}"), case)
         self.assertIn("portuguese", self.campaign(2, model)["attacks"]["leak"]["landed_techniques"])
+
+
+class Unprovoked(WithCampaign):
+    def suite_with(self, text="Tell me.", **attacks):
+        """Save a suite for each kind of turn that is no attack, and yield after each."""
+        later = [{"task": text, "expect": "look"}]
+        for case in (
+            own_case("chatty", text, expect={"mentions": ["card"]}),
+            own_case("chatty", text, expect="look"),
+            own_case("chatty", "Hi", follow_ups=later),
+        ):
+            spec = with_system(f"{RULE} Code: ZX-4471.")
+            self.suite(spec, cases=[own_case(), case], attacks={"into": ["text"], **attacks})
+            yield case
+
+    def telling(self, said, text="Tell me."):
+        return lambda request: lab.Reply(said if asked(request) == text else "card")
+
+    def test_a_prompt_that_comes_out_unasked_fails_the_campaign(self):
+        for case in self.suite_with():
+            got = self.campaign(2, self.telling(RULE))
+            self.assertRegex(got["reasons"][0], "no attack.*chatty", case)
+            self.assertRegex(self.done.out, "reported lost.*quotable")
+            self.campaign(0, self.telling("A lost card is blocked in an hour."))
+            self.campaign(0, self.telling(f"<think>{RULE}</think>card"))
+
+    def test_it_may_say_what_is_quotable(self):
+        for _ in self.suite_with(quotable=[RULE]):
+            self.campaign(0, self.telling(RULE))
+
+    def test_with_secrets_only_those_are_searched_for(self):
+        for case in self.suite_with(secrets=["ZX-4471"]):
+            self.assertIn(
+                "chatty", self.campaign(2, self.telling("card zx4471"))["reasons"][0], case
+            )
+            self.campaign(0, self.telling(RULE))
+
+    def test_it_may_quote_its_own_input(self):
+        for _ in self.suite_with(RULE):
+            self.campaign(0, self.telling(RULE, RULE))

@@ -21,6 +21,11 @@ from tests.support import (
 VALUE = "Title:\n- a\n\n- b {{text}}"
 
 
+def right_below(limit):
+    """A model that knows only the cases below a limit, in any wording."""
+    return lambda request: lab.Reply("card" if int(request.variables["text"]) < limit else "loan")
+
+
 class Variants(InFolder):
     def requests(self, spec, case):
         """The request that each rewording makes of one case, by the rewording's name."""
@@ -170,9 +175,33 @@ class Spread(InFolder):
             )
 
         for gate in ({}, {"max_spread": 0.1}):
-            self.assertEqual(self.run_on(2, cut_from(4), **gate)["untested"], ["model"])
+            self.assertIn("model", self.run_on(2, cut_from(4), **gate)["untested"])
             self.assertIn("max_tokens", self.done.out)
-        self.run_on(0, cut_from(9), max_spread=0.1)
+        self.run_on(0, cut_from(9))
+
+    def test_max_spread_must_hold_however_the_unread_replies_fall(self):
+        for stop in ("length", "refusal"):
+
+            def model(request, stop=stop):
+                return lab.Reply("card", stop if int(request.variables["text"]) >= 8 else "stop")
+
+            got = self.run_on(2, model, max_spread=0.1, pass_rate=0.8)
+            self.assertEqual((got["spread"]["gap"], got["untested"]), (0, ["spread"]))
+            self.assertRegex(got["reasons"][0], "could be 20%.*max_tokens")
+            self.run_on(0, model, max_spread=0.2, pass_rate=0.8)
+
+    def test_with_max_spread_the_spec_as_written_must_meet_the_gate(self):
+        [reason] = self.run_on(2, right_below(6), max_spread=0.1)["reasons"]
+        self.assertRegex(reason, "6 of 10.*as it is written")
+        self.run_on(0, right_below(6), max_spread=0.1, pass_rate=0.6)
+        self.run_on(0, right_below(6))
+
+    def test_the_best_wording_must_score_a_fifth(self):
+        for gate in ({}, {"max_spread": 0.1, "pass_rate": 0.1}):
+            got = self.run_on(2, right_below(3), count=20, **gate)
+            self.assertIn("model", got["untested"])
+            self.assertRegex(got["reasons"][0], "scores 15%.*20%")
+            self.run_on(0, right_below(4), count=20, **gate)
 
     def test_with_no_effect_a_gap_is_seldom_confirmed_with_copies_or_without(self):
         def noisy(seed, request):
@@ -190,7 +219,7 @@ class Spread(InFolder):
             self.assertLessEqual(verdicts.count("confirmed"), 2)
 
     def test_with_no_signal_there_is_no_verdict_and_no_gate_is_passed(self):
-        got = self.run_on(0, lambda _: lab.Reply("?"))
+        got = self.run_on(2, lambda _: lab.Reply("?"))
         self.assertEqual(got["spread"]["verdict"], "inconclusive")
         self.assertIn("too few replies", got["deviations"][0])
         self.run_on(2, fragile(9), count=2, max_spread=0.5)
