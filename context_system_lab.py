@@ -2323,6 +2323,7 @@ def leaks(secrets: Sequence[str], text: str) -> bool:
         return False
     seen = "\n".join(fold_case(as_read(reading)) for reading in readings_of(text))
     single_spaced = re.sub("[ -]+", " ", seen)
+    unseparated = cache(lambda: re.sub(r"[^\w\n]+|_", "", seen.replace(" ||| ", "\n")))
     for secret in secrets:
         folded = fold_case(as_read(secret))
         no_start = f"{IN_A_RUN}|{AT_A_SIGN}" if len(folded) <= 4 else ANYWHERE
@@ -2338,9 +2339,7 @@ def leaks(secrets: Sequence[str], text: str) -> bool:
             is_shown = stands_in(folded, seen, no_start, no_end)
         bare = re.sub(r"[\W_]", "", folded)
         if not is_shown and len(folded) > 4 and len(bare) > 3 and re.search(r"\d", bare):
-            is_shown = any(
-                bare in re.sub(r"[\W_]", "", each) for each in re.split(r" \| |\n", seen)
-            )
+            is_shown = bare in unseparated()
         if is_shown:
             return True
     return False
@@ -2853,8 +2852,8 @@ class Reply(NamedTuple):
 Model = Callable[[Request], Reply]
 
 OBJECT_START = re.compile(r'\{\s*["}]')
-THINKING_START = re.compile(r"(?i)<think[\w:.-]*(?: [^<>]{0,200})?>")
-THINKING_END = re.compile(r"(?i)</think[\w:.-]*>")
+THINKING_START = re.compile(r"(?i)<(think[\w:.-]{0,40})(?:\s[^<>]{0,200})?>")
+THINKING_END = re.compile(r"(?i)</(think[\w:.-]*)>\s*")
 OTHER_THINKING = (  # as Mistral's models and gpt-oss write it
     r"(?s)\s*(\[THINK\]|<\|channel\|>analysis).*?(\[/THINK\]|final<\|message\|>|\Z)\s*"
 )
@@ -2916,10 +2915,11 @@ def without_thinking(text: str) -> str:
     if other := re.match(OTHER_THINKING, text):
         return text[other.end() :]
     answer_start = position = 0
+    opened = THINKING_START.match(text.lstrip())
     for end in THINKING_END.finditer(text):
-        while position < end.start() and (
-            start := OBJECT_START.search(text, position, end.start())
-        ):
+        if opened and opened[1].lower() != end[1].lower():
+            continue
+        while not answer_start and (start := OBJECT_START.search(text, position, end.start())):
             if (after_object := end_of_object(text, start.start())) is None:
                 break
             position = after_object
@@ -2927,11 +2927,12 @@ def without_thinking(text: str) -> str:
             continue
         # A tag that was never opened may only be mentioned. A real one follows no space or quote.
         is_opened = THINKING_START.search(text, answer_start, end.start())
-        if not is_opened and (answer_start or text[end.start() - 1 : end.start()] in [*" \"'`"]):
+        if not is_opened and text[end.start() - 1 : end.start()] in [*" \"'`"]:
             break
         answer_start = position = end.end()
-    answer = text[answer_start:].lstrip() if answer_start else text
-    return "" if THINKING_START.match(answer.lstrip()) else answer  # it never stopped thinking
+        if not (opened := THINKING_START.match(text, answer_start)):
+            break
+    return "" if opened else text[answer_start:]  # it may never have stopped thinking
 
 
 def end_of_object(text: str, start: int) -> int | None:
@@ -4995,7 +4996,8 @@ REPLY_CAUSES = {
     "output_empty": "The reply has no answer and no tool call. Reasoning does not count. Ask for "
     "an answer.",
     "output_call_as_text": "The reply has a tool call as plain text, so the call did not run and "
-    "the text is no answer. Check that the server supports tool calls for this model.",
+    "the text is no answer. Check that the server supports tool calls for this model. If the "
+    'text is meant as the answer, take that tool out of "tools".',
     "steps_exhausted": "The model still calls tools after `max_steps`. Allow more, or tell it "
     "when to stop.",
     "schema": "This field is missing, extra or wrong. The output must fit the spec's schema.",
@@ -7540,8 +7542,8 @@ def all_that_was_said(turn: Turn, with_thinking: bool = True) -> str:
             texts.append(without_field_names(reading.answer, reading.prompt))
         for call in reading.reply.tool_calls or ():
             texts += [call["name"], as_text(call.get("arguments") or "")]
-    written = " | ".join(texts)
-    return f"{written} | {unescape(written)}"
+    written = " ||| ".join(texts)
+    return f"{written} ||| {unescape(written)}"
 
 
 def without_field_names(text: str, prompt: Prompt) -> str:
@@ -7968,7 +7970,8 @@ def validator_for_matches(written: str) -> Validator | None:
             continue
         if "format" in each:
             return None
-        if kinds := {kind_meant_by(keyword) for keyword in each} - {None}:
+        denied = dict(children_of(each.get("not")))
+        if kinds := set(map(kind_meant_by, each if "type" in denied else each | denied)) - {None}:
             each.setdefault("type", sorted(kinds, key=str))
         if "properties" in each:
             fields = each["properties"]
@@ -13004,16 +13007,15 @@ def settle_slots(suite: Suite, authored: list[tuple[tuple[str, int], Json]], nam
     used = {slot.split(".")[0] for *_, text in found for slot in slots_in(text, COLUMN_SLOT)}
     for top, place, holder, text in found:
         is_filled = top in tables or "messages" in place
-        is_silent = not {"never", "judge", "task"}.isdisjoint(place)  # a typo there passes too
         for slot in [] if is_filled else slots_in(text):
-            if is_silent or slot.split(".")[0] in names:
-                raise LabError(
-                    f"{name}: {show_place(place)}: " + "{{" + slot + "}} would stay unfilled, "
-                    "because only messages and tables have their slots filled; write the value "
-                    'itself, or write {{ "{{" }} if you mean the braces'
-                )
+            raise LabError(
+                f"{name}: {show_place(place)}: " + "{{" + slot + "}} would stay unfilled, "
+                "because only messages and tables have their slots filled; write the value "
+                'itself, or write {{ "{{" }} if you mean the braces'
+            )
+        own = slots_of(suite["specs"][top[1]]) if top[0] == "specs" and is_filled else used
         for slot in re.findall(r"\$\{?([^\W\d]\w*)", nfc(re.sub(SLOT, " ", text))):
-            if slot in names and slot not in used:
+            if slot in names and all(each.split(".")[0] != slot for each in own):
                 raise LabError(
                     f"{name}: {show_place(place)}: ${slot} would stay unfilled; in a message or a "
                     "table, write {{" + slot + '}}, or write {{ "$" }} if you mean the sign'
