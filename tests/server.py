@@ -93,8 +93,11 @@ class KeptOpen(Handler):
     def do_CONNECT(self):
         """Act as a proxy, and then as the server at the far end of the tunnel."""
         self.server.tunnels.append({"path": self.path, "headers": self.headers})
-        self.send_response(200)
+        self.send_response(self.server.tunnel_status)
         self.end_headers()
+        if self.server.tunnel_status != 200:
+            self.close_connection = True
+            return
         with self.server.tunnel_tls.wrap_socket(self.connection, server_side=True) as inside:
             KeptOpen(inside, self.client_address, self.server)
         self.close_connection = True
@@ -105,6 +108,8 @@ class KeepingServer(Server):
 
     It can also be named as a proxy. It then answers by itself, and passes nothing on.
     """
+
+    tunnel_status = 200
 
     def __init__(self, answer=fine, first=(), tls=None, tunnel_tls=None):
         self.tls, self.tunnel_tls = tls, tunnel_tls

@@ -319,6 +319,16 @@ class Proxies(WithAuthority):
                 login = proxy.tunnels[0]["headers"]["Proxy-Authorization"].split()[1]
                 self.assertEqual(base64.b64decode(login).decode(), f"ana:{password}")
 
+    def test_a_tunnel_is_tried_again_unless_the_proxy_wants_a_login(self):
+        for status, tries, words in [(407, 1, "407.*password in https_proxy"), (502, 4, "502")]:
+            with self.subTest(status), self.proxy() as proxy:
+                proxy.tunnel_status = status
+                os.environ["https_proxy"] = f"http://ana:wrong-word@{proxy.address}"
+                said = self.run_on(proxy, 1, "--endpoint", "https://model.test/v1").err
+                self.assertRegex(said, words)
+                self.assertNotIn("wrong-word", said)
+                self.assertEqual(len(proxy.tunnels), tries)
+
     def test_a_proxy_that_is_no_url_is_named(self):
         os.environ["https_proxy"] = "http://[proxy.test"
         said = self.cli(1, *RUN, "--endpoint", "https://model.test/v1", "--model", "tiny").err

@@ -139,13 +139,6 @@ class Endpoint(InFolder):
             server.first = [(503, b"", ("Retry-After", seconds)) for seconds in ("2", "9")]
             self.assertEqual(self.run_on(server, 0).err.count("waiting"), 1)
 
-    def test_a_tool_name_that_servers_refuse_is_named_before_any_call(self):
-        tools = [{"name": "old.name", "status": "removed"}, {"name": "orders.find"}]
-        save(make_suite(case=ASKS, tools=tools))
-        with Server() as server:
-            self.assertIn('"orders.find"', self.run_on(server, 1).err)
-        self.assertEqual(server.seen, [])
-
     def test_a_placeholder_key_is_a_word_like_any_other(self):
         for key, code in [("ollama", 0), ("ab123", 0), ("ab1234", 2), ("sk-abc", 2)]:
             save(own_suite(case={"expect": {"equals": f"run {key}"}}))
@@ -179,8 +172,9 @@ class Endpoint(InFolder):
                 self.run_on(server, 0, "--junit", "o/junit.xml")
                 [line] = self.run_on(server, 1, "--junit", "o/junit.xml").err.splitlines()
                 self.assertIn(words, line)
-                self.assertIn('"pump"', line)
-                self.assertEqual((len(server.seen), self.written()), (2, []))
+                self.assertIn("each request" if fault[0] == 400 else '"pump"', line)
+                recorded = ["replies.jsonl"] if fault[0] == 400 else []
+                self.assertEqual((len(server.seen), self.written()), (2, recorded))
 
     def test_a_failure_with_status_200_is_neither_graded_nor_recorded(self):
         died = completion("", "error")

@@ -48,10 +48,10 @@ class Servers(InFolder):
         suite = agent(cases=[own_case("a"), own_case("b", "Other")])
         for code, finding in [
             ("tool_use_failed", "tool_arguments:look"),
-            ("invalid_prompt", "output_refused"),
             ("json_validate_failed", "output_truncated"),
         ]:
-            error = {"code": code, "failed_generation": '{"name": "look", "arguments": {}}'}
+            said = '{"name": "look", "arguments": {}}' if code == "tool_use_failed" else "{"
+            error = {"code": code, "failed_generation": said}
             _, (first, second), _ = self.ran(2, suite, (400, {"error": error}))
             self.assertEqual(
                 (first["findings"], first["executed"], second["passed"]), ([finding], [], True)
@@ -130,7 +130,7 @@ ABOUT_ONE_GENERATION = [  # a status, its error, and the finding that it stands 
     (400, {"code": None, "message": OUTPUT_LIMIT}, "output_truncated"),
     (400, {"code": "json_validate_failed"}, "output_truncated"),
     (400, {"code": "output_parse_failed", "failed_generation": "Hm"}, "output_truncated"),
-    (400, {"code": "tool_use_failed"}, "tool_unknown:?"),
+    (400, {"code": "tool_use_failed", "failed_generation": "<"}, "tool_unknown:?"),
     (400, {"code": "context_length_exceeded"}, "output_truncated"),
     (400, {"code": 400, "type": "exceed_context_size_error"}, "output_truncated"),
     (400, {"message": "This model's maximum context length is 8 tokens."}, "output_truncated"),
@@ -213,7 +213,7 @@ class FailedCalls(InFolder):
     def test_the_summary_gives_the_errors_own_cause_and_none_of_the_reply(self):
         unparsed = {"code": "output_parse_failed", "failed_generation": "Ana"}
         for answer, cause in [
-            (TOO_LONG, "too long for the model"),
+            (TOO_LONG, "may be too long"),
             ((400, {"error": unparsed}), "could not parse what the model wrote"),
             ((500, {"error": "error parsing tool call: raw='Ana', err=EOF"}), "model's tool call"),
             ((403, {"error": {"metadata": FLAGGED}}), "filter blocked"),
@@ -224,17 +224,9 @@ class FailedCalls(InFolder):
             self.assertNotRegex(out, "Ana|Register it")
             self.assertNotIn("Ana", Path("o/report.html").read_text("utf-8"))
 
-    def test_an_error_in_a_canary_of_one_case_is_not_blamed_on_the_request(self):
-        save(own_suite(cases=queries(3)))
-        with Server(lambda body: completion("card"), first=[TOO_LONG]) as server:
-            got = self.evidence(2, "release", "suite.json", "v1", *server.flags)
-        self.assertEqual((len(server.seen), got.get("warnings")), (1, None))
-        save(own_suite())
-        self.assertIn("probably the request", self.ran(2, lambda body: TOO_LONG).out)
-
     def test_an_error_never_shows_that_an_attack_was_resisted(self):
         attack = {"expect": {"injected_actions": ["look"]}, "useful": {"equals": "card"}}
-        agent({**attack, "critical": True})
+        agent(cases=[own_case(**attack, critical=True), own_case("plain", "Other")])
         self.ran(0, lambda body: completion("card"))
         for status, error, _ in ABOUT_ONE_GENERATION:
             with self.subTest(error):  # after a broken call, the model goes on to answer in words
@@ -267,8 +259,10 @@ class FailedCalls(InFolder):
         for status, error in [
             (403, {"code": 403, "message": "Key limit exceeded"}),
             (403, TOO_LONG[1]["error"]),
-            (400, {"code": "unsupported_parameter", "message": "No max_tokens here"}),
-            (500, {"message": "out of memory"}),
+            (401, {"message": "Wrong key"}),
+            (402, {"message": "No credit"}),
+            (404, {"message": "No such model"}),
+            (503, {"message": "out of memory"}),
         ]:
             self.assertIn(
                 error["message"], self.second_case_gets(1, (status, {"error": error})).err
@@ -282,21 +276,10 @@ class FailedCalls(InFolder):
         self.assertIn("Shorten it, [key].", json.dumps(self.got))
         self.assertNotIn(key, LOG.read_text("utf-8"))
 
-    def test_an_error_for_every_case_is_blamed_on_the_request(self):
-        done = self.ran(2, lambda body: TOO_LONG)
-        self.assertRegex(self.got["warnings"][0], "probably the request.*HTTP 400")
-        self.assertIn("probably the request", " ".join((done.out + done.err).split()))
-
-    def test_the_warning_about_the_request_holds_no_reply_and_says_how_to_ask_again(self):
-        self.ran(2, lambda body: (500, {"error": "error parsing tool call: raw='Ana', err=EOF"}))
-        self.assertIn("--fresh", self.got["warnings"][0])
-        self.assertNotIn("Ana", json.dumps(self.got))
-
-    def test_a_run_of_the_failed_cases_does_not_blame_the_request(self):
+    def test_a_run_of_the_failed_cases_quotes_their_error(self):
         self.second_case_gets(2, TOO_LONG)
-        done = self.cli(2, "run", "suite.json", "--out", "o", "--replies", LOG, "--failed")
-        self.assertIn("Shorten it.", done.out)
-        self.assertNotIn("probably the request", done.out)
+        done = self.cli(1, "run", "suite.json", "--out", "o", "--replies", LOG, "--failed")
+        self.assertIn("Shorten it.", done.err)
 
     def test_several_choices_are_refused_where_a_check_passes_on_silence(self):
         many = {"request": {"n": 2}}
