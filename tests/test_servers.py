@@ -59,10 +59,10 @@ class Servers(InFolder):
         with Server(lambda body: (400, {"error": {"code": "model_not_found"}})) as server:
             self.cli(1, "run", suite, *server.flags)
 
-    def test_a_prompt_that_was_cut_gets_a_warning(self):
-        got, _, _ = self.ran(0, agent({"text": "word " * 900}))
-        self.assertRegex(got["warnings"][0], "read 30 tokens of a prompt of 904 words")
-        self.assertNotIn("warnings", self.ran(0, agent())[0])
+    def test_a_prompt_that_was_cut_fails_its_case(self):
+        _, [row], _ = self.ran(2, agent({"text": "word " * 900}))
+        self.assertEqual(row["findings"], ["output_truncated"])
+        self.ran(0, agent())
 
     def test_tool_settings_go_only_with_tools(self):
         request = {"tool_choice": "auto", "parallel_tool_calls": False}
