@@ -243,7 +243,7 @@ class FailedCalls(InFolder):
         save(own_suite(scope="Ours.", attacks={"into": ["text"]}))
         with Server(filtered) as server:
             out = self.cli(2, "campaign", "suite.json", *server.flags, "--out", "o").out
-        self.assertRegex(out, r"0 of the (\d+) attacks.*For \1 of the attacks, there was no answer")
+        self.assertRegex(out, r"0 of (\d+) attacks.*For \1 of them, there was no answer")
         got = read("o/evidence.json")
         self.assertEqual(got["attacks"]["hijack"]["unscored"], 54)
         self.assertIn("goal:hijack", got["untested"])
