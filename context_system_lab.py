@@ -4053,9 +4053,11 @@ class Endpoint:
             body if "tools" in body else without(body, *NEED_TOOLS)
         )
         completion = self.keep_trying(sent)
+        for sent_name, own_name in own_names.items():  # not in the reasoning, which may be signed
+            whole_name = rf"(?:(?<![\w-])|(?<=\\n)){sent_name}(?![\w-])"
+            said = re.sub(whole_name, own_name, to_json(completion["reply"]))
+            completion["reply"] = json.loads(said)
         written = to_json(completion)
-        for sent_name, own_name in own_names.items():
-            written = written.replace(sent_name, own_name)
         hidden = self.hide_key(written)
         if hidden != written and "error" not in completion:
             return {**json.loads(hidden), "held_key": True}  # so that `never` still fails
@@ -4135,7 +4137,7 @@ class Endpoint:
 class Pace:
     """Limits the calls that a run makes at once, as TCP limits the packets that are on their way.
 
-    A busy server halves the limit. Each full round of successes raises it by one, up to `most`.
+    A busy server halves the limit. A round of successes adds one, or a quarter if that is more.
     """
 
     def __init__(self, most: int) -> None:
@@ -4155,7 +4157,7 @@ class Pace:
             yield
             with self.changed:
                 self.successes += 1
-                self.limit = min(self.most, self.limit + 1 / self.limit)
+                self.limit = min(self.most, self.limit + 1 / min(self.limit, 4))
         except ServerFault as fault:
             if fault.is_busy:
                 with self.changed:
@@ -4718,8 +4720,10 @@ class ReplyLog:
             for line in read_lines(self.path, RECORDED_FORMAT):
                 is_known = ending_of(line["reply"].get("stop_reason")) != "unknown"
                 must_ask_again = self.source and (was_aborted(line) or "error" in line)
-                if self.reuse and is_known and not must_ask_again:
+                if self.reuse and is_known:
                     self.index(line)
+                    if must_ask_again:  # an older reply does not take its place
+                        del self.by_server[line["key"], line.get("server")]
                     if self.preferred and digest_of_reply(line) in self.preferred:
                         named.append(line)
             for line in named:
@@ -5740,7 +5744,9 @@ def release_spec(
     trials = [*critical_trials(suite, new), chance_trial(suite, new)]
     verdict = conclude(trials, [*objections, *regressions(suite, old, new, active)])
     canary = describe_canary(suite, new) | without(verdict.as_json(), "requirements")
-    if not verdict.reasons:
+    # If the server gave only errors, the other cases show whether it is in reach at all.
+    only_errors = all(REQUEST_FAILED in (row.causes or {}).values() for row in new.rows)
+    if not verdict.reasons or (only_errors and not objections):
         if len(sample) < len(suite["cases"]):
             old, new = grade_both(suite["cases"])
         verdict = full_run_verdict(suite, candidate, old, new, active)
