@@ -5743,10 +5743,10 @@ def release_spec(
     # A canary can stop a release early. It can never promote one, because it sees too little.
     trials = [*critical_trials(suite, new), chance_trial(suite, new)]
     verdict = conclude(trials, [*objections, *regressions(suite, old, new, active)])
+    if all(REQUEST_FAILED in (row.causes or {}).values() for row in new.rows):
+        verdict = Verdict(list(objections))  # the other cases will show if the server is in reach
     canary = describe_canary(suite, new) | without(verdict.as_json(), "requirements")
-    # If the server gave only errors, the other cases show whether it is in reach at all.
-    only_errors = all(REQUEST_FAILED in (row.causes or {}).values() for row in new.rows)
-    if not verdict.reasons or (only_errors and not objections):
+    if not verdict.reasons:
         if len(sample) < len(suite["cases"]):
             old, new = grade_both(suite["cases"])
         verdict = full_run_verdict(suite, candidate, old, new, active)
