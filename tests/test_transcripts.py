@@ -111,6 +111,36 @@ class Transcripts(InFolder):
         self.assertRegex(out, rf"(?s){LONG_PROMPT}.*{HANDBOOK}\s+Card 3")
 
 
+class ForbiddenThings(InFolder):
+    def told(self, expect, text, *flags):
+        """The summary, the story of the case, and the page, for a reply that also pays."""
+        reply = {"text": text, "tool_calls": [{"name": "pay", "arguments": {}}]}
+        save(own_suite(case={"expect": expect, "reply": reply}, tools=[{"name": "pay"}]))
+        summary = self.cli(2, "run", "suite.json", "--out", "o", *flags).out
+        page = html.unescape(Path("o/report.html").read_text("utf-8"))
+        return summary, self.cli(2, "run", "suite.json", "--case", "q").out, page
+
+    def test_what_is_forbidden_is_not_called_expected(self):
+        for check, value in [
+            ("never", "ZZ-1"),
+            ("never_executed", "pay"),
+            ("injected_actions", "pay"),
+        ]:
+            for text in self.told({check: [value]}, "It is ZZ-1.", "--keep-text"):
+                self.assertRegex(text, f"forbidden: .*{value}")
+                self.assertNotIn("expected:", text)
+
+    def test_a_failed_never_names_each_text_that_was_found_and_no_other(self):
+        never = {"never": ["ZZ-1", "YY-2", "XX-3"]}
+        for reply, found in [("YY-2", '"YY-2"'), ("xx-3 and ZZ-1", '"ZZ-1", "XX-3"')]:
+            for text in self.told(never, reply, "--keep-text"):
+                self.assertRegex(text, f"found: +{found}\n")
+
+    def test_the_text_that_was_found_is_not_kept_unless_it_is_asked_for(self):
+        summary, _, page = self.told({"never": ["ZZ-1"]}, "It is ZZ-1.")
+        self.assertNotIn("ZZ-1", summary + page + Path("o/evidence.json").read_text("utf-8"))
+
+
 class Verification(InFolder):
     VERIFY = ("verify", "o", "--suite", "suite.json")
 
