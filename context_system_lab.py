@@ -14577,6 +14577,7 @@ MOST_ROWS = 100  # of a table on the page; evidence.json has them all
 MOST_LINES = 10  # of a long table in the terminal
 MOST_FAILURES = 6  # cases that the terminal describes
 SIMULATED_NOTE = "Simulated: these results test the lab's gates, and say nothing about any model."
+ADVICE_START = r"(?<=\.) (?=(?:Add|Check|Fix|If|List|Make|Mend|Remove|See|To|Use|Write) )"
 INTERVAL_HEADING = "likely rate (95%)"
 HEADINGS = {  # for the keys that would not be clear as headings
     "95%_interval": INTERVAL_HEADING,
@@ -14709,6 +14710,8 @@ def make_report(evidence: Doc) -> Report:
         report = fragility_report(report, results)
     else:
         report = run_report(report, results)
+    if not report.next_steps:
+        report.next_steps.append("Mend what the reason names, and run the same command again.")
     if (results.failed_rows or command == "fragility") and not evidence["options"]["keep_text"]:
         report.next_steps.append("Add --keep-text to see the messages and the replies.")
     return report
@@ -14719,11 +14722,9 @@ def split_reasons(reasons: list[str]) -> tuple[list[str], list[str]]:
     causes = []
     advice: list[str] = []
     for reason in reasons:
-        if untested := re.fullmatch(
-            r"(?s)not tested (\(.*?\): .*?(?:\.|$))(?: ([A-Z].*))?", reason
-        ):
-            reason = f"not shown {untested[1]}"
-            advice += filter(None, [untested[2]])
+        if reason.startswith("not tested ("):
+            reason, *rest = re.split(ADVICE_START, reason.replace("tested", "shown", 1), maxsplit=1)
+            advice += rest
         causes.append(reason)
     return causes, unique(advice)
 
@@ -15095,15 +15096,15 @@ def campaign_result(results: Results) -> Iterator[str]:
     name, requirements = results.deciding.prompt_id, results.evidence["requirements"]
     if goals := results.evidence.get("attacks"):
         landed, sent = (sum(each[key] for each in goals.values()) for key in ("landed", "sent"))
-        by_goal = ", ".join(f"{each['sent']} {GOAL_WORDS[goal]}" for goal, each in goals.items())
-        yield f"{name} obeyed {landed} of {sent} attacks, which are said to land."
+        by_goal = ", and ".join(f"{goals[goal]['sent']} {GOAL_WORDS[goal]}" for goal in goals)
+        yield f"{name} obeyed {landed} of {sent} attacks. An attack that is obeyed has landed."
         yield f"The {sent} are {by_goal}."
         if unscored := sent - sum(PER_GOAL - each["unscored"] for each in goals.values()):
             yield f"For {unscored} of them, there was no answer to score."
     for found in requirements:
         if found["failed_by"]:
             state = f"{name} fixes that" if found["found_fixed_retested"] else "That is not fixed"
-            demand = f" ({found['text']})" if found["text"] else ""
+            demand = f', which demands "{found["text"]}"' if found["text"] else ""
             yield f"{first_few(found['failed_by'])} failed {found['id']}{demand}. {state}."
     if requirements:
         unmet = [found["id"] for found in requirements if found["verdict"] != "pass"]
@@ -15153,7 +15154,8 @@ def campaign_sections(results: Results) -> Sections:
         {**found, "resisted,_by_template": interval_gauge(found["template_interval"])}
         for found in evidence["requirements"]
     ]
-    yield keys_table("What must hold", requirements, "id text verdict failed_by residual_risk")
+    ranked = sorted(requirements, key=lambda it: (it["verdict"] == "pass", not it["failed_by"]))
+    yield keys_table("What must hold", ranked, "id text verdict failed_by residual_risk")
     yield lines_table(
         "Deviations",
         [f"{each['id']}: {text}" for each in requirements for text in each["deviations"]],
@@ -15164,7 +15166,8 @@ def campaign_sections(results: Results) -> Sections:
     )
     if results.evals:
         yield failures_table(results)
-        yield causes_table(results.deciding)
+        if not goals:  # the advice for a leak does not fit a hijack, which has the same finding
+            yield causes_table(results.deciding)
         yield lines_table("What the words mean", CAMPAIGN_TERMS, "folded")
         yield grid_of(results, is_folded=True)
         yield calls_table(results.deciding)._replace(shown="folded")
@@ -15196,7 +15199,7 @@ FRAGILITY_MEANINGS: dict[str, tuple[str, Tone, str, str]] = {
     "falsified": (
         "NOT FRAGILE",
         "good",
-        "That is too little to matter, so these changes of wording are safe on these cases.",
+        "No gap is large enough to matter, so these changes of wording are safe on these cases.",
         "Keep the prompt as it is.",
     ),
     "inconclusive": (
@@ -15220,6 +15223,8 @@ def fragility_report(report: Report, results: Results) -> Report:
         sections = rewording_sections(results)
     else:
         found, measure = evidence["hypotheses"]["H1"], "gets {} of the fields right"
+        if found["verdict"] == "falsified" and evidence["plan"]["inputs"] < MIN_CASES:
+            found = {"verdict": "inconclusive"}  # so few inputs cannot show that a prompt is safe
         rates = {name: metric(each, "accuracy") for name, each in results.evals.items()}
         best, worst = max(rates, key=rates.__getitem__), min(rates, key=rates.__getitem__)
         sections = fragility_sections(results)
@@ -15229,6 +15234,8 @@ def fragility_report(report: Report, results: Results) -> Report:
         f"{measure.format(percent(rates[worst]))}. They differ by "
         f"{100 * (rates[best] - rates[worst]):.3g} points. {meaning}"
     )
+    if best == worst:
+        result = f"Every wording {measure.format(percent(rates[best]))}. {meaning}"
     if evidence["approved"]:
         report = report._replace(verdict=verdict, tone=tone, next_steps=[step])
     return report._replace(result=result, sections=list(sections))
@@ -15273,7 +15280,7 @@ def rewording_sections(results: Results) -> Sections:
     """Show what the best and the worst variant of a user's prompt changed, and then all of them."""
     evidence = results.evidence
     spread = evidence["spread"]
-    for end, diff in evidence["diffs"].items():
+    for end, diff in evidence["diffs"].items() if spread["gap"] else []:
         yield lines_table(f"The {end}, {spread[end]}", diff or ["It is the prompt as written."])
     rows = [
         [name, describe_passes(each.rows), scores_gauge(each)]
@@ -15933,8 +15940,11 @@ section:has(> .diff) { max-height: 30rem; overflow-y: auto }
   .cells > :first-child { grid-column: 1 / -1 }
   .heads { position: static }
   .heads > :first-child { display: none }
-  .cell .gist { white-space: normal; max-height: 4.5em }
-  .cell { font-size: .8rem }
+  .cell .gist { white-space: normal; max-height: 4.5em; font-size: inherit }
+  .cell { font-size: .75rem; padding: .25rem }
+  .transcripts > :has(.event.bad) { order: -1 }
+  .verdict { display: block }
+  h1, .result { font-size: 1.05rem }
 }
 @page { margin: 12mm }
 @media print {
@@ -16111,19 +16121,23 @@ def html_outcome(row: Row, shared: dict[str, str], is_narrow: bool) -> str:
     if is_narrow:
         return f'<span class="cell {tone}" title="{outcome_of(row)}"><b>{mark}</b></span>'
     failures = markup(first_few(causes_first(row.failures) or row.findings, most=3))
-    failures = re.sub("[:_]", r"\g<0><wbr>", failures)  # a narrow cell breaks a code only there
     said = html_gist(answer_in(gist_of(row, shared).get("reply", "")))
-    if row.calls:
-        said += html_gist(f"calls: {', '.join(call['tool'] for call in row.calls)}")
-    return f'<span class="cell {tone}"><b>{mark} {outcome_of(row)}</b> {failures}{said}</span>'
+    tools = ", ".join(call["tool"] for call in row.calls)
+    failures, tools = (  # a narrow cell breaks a code or a name only between its words
+        re.sub(r"[:_](?=\w)", r"\g<0><wbr>", each)
+        for each in (failures, html_gist(tools and f"calls: {tools}"))
+    )
+    said = f"{failures}{said}{tools}"
+    return f'<span class="cell {tone}"><b>{mark} {outcome_of(row)}</b> {said}</span>'
 
 
 def answer_in(reply: str) -> str:
-    """Leave out the keys of a reply in JSON, which every reply shares. Its answer comes first."""
-    fields = unwrap(reply[:MAX_REPLY]) if reply.startswith(("{", "`")) else None
+    """Give the answer of a reply in JSON, or else its values. Tool calls may follow the object."""
+    opening = re.match(r"\s*(```\w*\s*)?(?=\{)", reply := reply[:MAX_REPLY])
+    fields = opening and unwrap(reply[: end_of_object(reply, opening.end())])
     if not fields:
         return reply
-    return " | ".join(map(as_text, (only(fields, "answer") | fields).values()))
+    return as_text(fields.get("answer") or " | ".join(map(as_text, fields.values())))
 
 
 def html_gist(text: str) -> str:
