@@ -85,6 +85,41 @@ EXERCICIO_3 = {}"""
             save(student_script("Ana", block), "lab.py")
             self.assertIn("holds other work", self.cli(0, "verify").out)
 
+    def test_whoever_changed_their_work_after_prove_is_told_to_hand_in_again(self):
+        unfinished = {"EXERCISE_6": {"spec": lab.SPEC_V2}}
+        files = both_files("Ana", "ana/") | both_files("Rui", "rui/", **unfinished)
+        files |= both_files("Eva", "eva_1_") | both_files("Ivo", "ivo/")
+        files["ana/context_system_lab.py"] = student_script("Ana", v4("one")[1])
+        files["rui/context_system_lab.py"] = student_script("Rui", v4("two")[1], TAMPERED)
+        files["eva_1_context_system_lab.py"] = student_script("Eva Luz")
+        ana, eva, ivo, rui = (row["feedback"] for row in self.verdicts(0, save_all(files, "lms")))
+        for feedback in (ana, eva, rui):
+            self.assertRegex(feedback, "Run `prove`, and hand in")
+        self.assertIn("Exercise 6", rui)
+        self.assertEqual(ivo, "")
+
+    def test_a_formatter_changes_nothing(self):
+        script = student_script("Ana", 'def mine():\n    """One.\n    Two."""')
+        laid_out = re.sub(rb'(?m)^( +)"""(\w.*)\."""$', rb'\1"""\n\1\2.  \n\1"""', script)
+        laid_out = laid_out.replace(b"One.\n    Two.", b"One.\n\n      Two.\n    ")
+        laid_out = laid_out.replace(b"BUDGET = 100", b"BUDGET = (\n    100\n)")
+        # Black puts a value in parentheses if a comment makes its line too long.
+        laid_out = re.sub(
+            rb"(?m)^(\w+ = )([^#\n]*[^,#\n([{])(  # )", rb"\1(\n    \2\n)\3", laid_out
+        )
+        files = {f"{name}/evidence.json": hand_in_bytes("Ana", script) for name in "ab"}
+        files |= {"a/lab.py": laid_out, "b/lab.py": laid_out.replace(*map(str.encode, TAMPERED))}
+        got = self.scripts(0, files)
+        self.assertEqual(list(got.values()), ["same", "differs: grade_shorter_spec"])
+
+    def test_a_script_is_found_anywhere_in_a_persons_folder(self):
+        files = {"a/out/evidence.json": hand_in_bytes(), "a/code/lab.py": student_script()}
+        files |= {"b/evidence.json": hand_in_bytes(), "b/c.zip": zipped({"l.py": student_script()})}
+        files |= both_files("Eva", "eva/new/") | {"eva/old/lab.py": student_script("Eva", "a = 1")}
+        rows = self.verdicts(0, save_all(files, "lms"))
+        self.assertEqual([row["script"] for row in rows], ["same"] * 3)
+        self.assertRegex(rows[2]["note"], "a further script.*old")
+
     def test_an_earlier_script_is_paired_with_its_evidence_and_not_compared(self):
         old = gzip.decompress((ROOT / "tests/stored/script-2.0.0.py.gz").read_bytes())
         stored = (ROOT / "tests/stored/prove.json").read_bytes()
