@@ -1504,7 +1504,8 @@ def student_name(written: object) -> str:
 
 
 # Section 3 is found by the lines of code around it, because a student might delete its heading.
-AROUND_WORK = (r"_lab_names = globals\(\)", r"def take_names_back\b")
+# A formatter may put the first one's value in parentheses.
+AROUND_WORK = (r"_lab_names = (?:globals\(\)|\((?s:.*?)\n\))", r"def take_names_back\b")
 
 
 def split_script(source: str) -> tuple[str, str, str]:
@@ -13269,7 +13270,6 @@ class Inputs(NamedTuple):
     ledger: list[Doc] | None  # None if there is no such file
     replies: str | None
     python: PythonChecks
-    zips: Zips
     proofs: Doc  # a cache of results, since most hand-ins of a class have the same lab
 
 
@@ -13322,7 +13322,7 @@ def verify_file(found: Found, inputs: Inputs) -> tuple[Verification, Doc]:
         if len(found.way) == 1 and (found.kind == "run" or inputs.suite is not None):
             content = read_own_evidence(path)
         else:
-            content = parse_named(inputs.zips.read_text(found.way), path)
+            content = parse_named(read_found(found), path)
         given = require(content, OBJECT, "not evidence")
         require(given, open_object({"format": {"enum": [FORMAT]}}, "format"), "not evidence")
         if given.get("command", "prove") == "prove":
@@ -13636,42 +13636,26 @@ class Found(NamedTuple):
         return os.sep.join(self.way)
 
 
-class Zips:
-    """Opens files that may lie in zips, and keeps open the zips that the last one was in."""
+@lru_cache(maxsize=MAX_ZIP_DEPTH)
+def open_zip(*way: str) -> Any:
+    """Open a zip. Nothing in it is ever written anywhere."""
+    import zipfile
 
-    def __init__(self) -> None:
-        self.opened: dict[tuple[str, ...], Any] = {}
+    if len(way) == 1:
+        return zipfile.ZipFile(way[0])
+    with open_file(way) as file:
+        return zipfile.ZipFile(io.BytesIO(file.read()))
 
-    def archive(self, way: Sequence[str]) -> Any:
-        """Open a zip. Nothing in it is ever written anywhere."""
-        import zipfile
 
-        key = tuple(way)
-        if key not in self.opened:
-            for other in [each for each in self.opened if each != key[: len(each)]]:
-                self.opened.pop(other).close()
-            if len(key) == 1:
-                self.opened[key] = zipfile.ZipFile(key[0])
-            else:
-                with self.open(key) as file:
-                    self.opened[key] = zipfile.ZipFile(io.BytesIO(file.read()))
-        return self.opened[key]
+def open_file(way: Sequence[str]) -> IO[bytes]:
+    """Open a file, on the disk or in a zip. Asking for every zip on its way keeps them cached."""
+    zips = [open_zip(*way[:depth]) for depth in range(1, len(way))]
+    return zips[-1].open(way[-1]) if zips else open(way[0], "rb")
 
-    @contextmanager
-    def open(self, way: Sequence[str]) -> Iterator[IO[bytes]]:
-        """Open a file, on the disk or in a zip."""
-        *zips, name = way
-        with self.archive(zips).open(name) if zips else open(name, "rb") as file:
-            yield file
 
-    def read_text(self, way: Sequence[str]) -> str:
-        """Read a text file, on the disk or in a zip."""
-        with unpacking(), self.open(way) as file:
-            return text_from(file, way[0])
-
-    def close(self) -> None:
-        while self.opened:
-            self.opened.popitem()[1].close()
+def read_found(found: Found) -> str:
+    with unpacking(), open_file(found.way) as file:
+        return text_from(file, found.way[0])
 
 
 @contextmanager
@@ -13690,8 +13674,7 @@ def unpacking() -> Iterator[None]:
 class Search:
     """Lists every file below some paths, with one limit on the total size that it unpacks."""
 
-    def __init__(self, zips: Zips) -> None:
-        self.zips = zips
+    def __init__(self) -> None:
         self.room = MAX_UNZIPPED
 
     def in_path(self, path: Path, steps: list[str]) -> Iterator[Found]:
@@ -13714,9 +13697,9 @@ class Search:
         name = nfc(steps[-1].lower())
         try:
             if name.endswith(".zip"):
-                return self.in_zip(way, [*steps[:-1], steps[-1][: -len(".zip")]], size)
+                return list(self.in_zip(way, [*steps[:-1], steps[-1][: -len(".zip")]], size))
             self.spend(way, HEAD)
-            with unpacking(), self.zips.open(way) as file:
+            with unpacking(), open_file(way) as file:
                 head = file.read(HEAD)
             kind = kind_of(name, head)
             if kind != "other":
@@ -13728,31 +13711,25 @@ class Search:
             return [Found(way, steps, "unreadable", "this archive is not a zip; unpack it first")]
         return [Found(way, steps, kind, digest=f"{size} {hashlib.sha256(head).hexdigest()}")]
 
-    def in_zip(self, way: list[str], steps: list[str], size: int) -> list[Found]:
-        """Search a zip as if it were a folder."""
+    def in_zip(self, way: list[str], steps: list[str], size: int) -> Iterator[Found]:
+        """Search a zip as if it were a folder. A folder in it may be yielded more than once."""
         if len(way) > MAX_ZIP_DEPTH:
             raise LabError(f"zips are nested more than {MAX_ZIP_DEPTH} deep here; unpack it first")
         if len(way) > 1 and size > MAX_INNER_ZIP:
             raise LabError(f"this inner zip is over {MAX_INNER_ZIP // 2**20} MiB; unpack it first")
         self.spend(way, size)
         with unpacking():
-            members = self.zips.archive(way).infolist()
-        members = sorted(members, key=lambda each: each.filename.split("/"))
-        found = [Found(way, [*steps, ""], "other")]
-        known = set()
-        for member in members:
+            members = open_zip(*way).infolist()
+        yield Found(way, [*steps, ""], "other")
+        for member in sorted(members, key=lambda each: each.filename.split("/")):
             *folders, name = re.split(r"[\\/]", member_name(member))
             folders = [step for step in folders if step not in ("", ".")]
             kept = list(itertools.takewhile(lambda step: not re.fullmatch(LITTER, step), folders))
             for depth in range(1, len(kept) + 1):  # many zips have no entries for their folders
-                folder = "/".join(kept[:depth])
-                if folder not in known:
-                    known.add(folder)
-                    found.append(Found([*way, folder], [*steps, *kept[:depth], ""], "other"))
+                yield Found([*way, "/".join(kept[:depth])], [*steps, *kept[:depth], ""], "other")
             if name and kept == folders and not re.fullmatch(LITTER, name):
                 inner_steps = [*steps, *folders, name]
-                found += self.in_file([*way, member.filename], inner_steps, member.file_size)
-        return found
+                yield from self.in_file([*way, member.filename], inner_steps, member.file_size)
 
     def spend(self, way: list[str], size: int) -> None:
         """Count a zip member's unpacked size against the limit."""
@@ -13786,9 +13763,9 @@ def kind_of(name: str, head: bytes) -> Kind:
     return "other"
 
 
-def search(paths: list[Path], zips: Zips) -> list[Found]:
+def search(paths: list[Path]) -> list[Found]:
     """List what lies at some paths, once. A folder's own entry has "" as its last step."""
-    walk_all = Search(zips)
+    walk_all = Search()
     found: dict[Hashable, Found] = {}
     for path in paths:
         inside = list(walk_all.in_path(path, [path.absolute().name or "."]))
@@ -13857,11 +13834,11 @@ def blank_submission(found: Found, note: str, verdict: str = "unreadable") -> Su
 def examine(found: Found, inputs: Inputs) -> Submission:
     """Verify one file, and fill in its row of the gradebook."""
     if found.kind == "script":
-        return examine_script(found, inputs.zips)
+        return examine_script(found)
     verdict, given = verify_file(found, inputs)
     submission = blank_submission(found, verdict.note, verdict.word)
     row = submission.row
-    if re.search("_(LATE|late)_", found.file):
+    if re.search(r"_(LATE|late)_\d+_", found.file):
         add_note(submission, "Canvas marks it as late")
     if given.get("command", "prove") != "prove":
         if inputs.suite is None:  # whoever gives a suite is not looking for hand-ins
@@ -14030,13 +14007,15 @@ def name_copies(submissions: list[Submission]) -> list[str]:
 # A student's script is parsed, and never run.
 
 OTHER_WORK = "holds other work"
+SAME_WORK, SAME_STUDENT, SAME_PLACE = range(3)
+Clue = tuple[int, tuple[str, ...], object]  # its kind, the start of a path, and what is the same
 
 
-def examine_script(found: Found, zips: Zips) -> Submission:
+def examine_script(found: Found) -> Submission:
     """Say how a script differs from the shipped one outside section 3, and whose it is."""
     submission = blank_submission(found, NO_EVIDENCE)
     try:
-        source = zips.read_text(found.way)
+        source = read_found(found)
         stated = re.search(r"""(?m)^LAB_VERSION = ["'](.*)["']""", source)
         submission.version = stated[1] if stated else ""
         submission.row["student"] = shorten(student_in(source), 200)
@@ -14102,109 +14081,70 @@ def named_statements(section: str) -> list[tuple[str, str]]:
 
 
 def pair_scripts(submissions: list[Submission]) -> list[Submission]:
-    """Fill in `script` for each hand-in, and return all but the scripts that were paired.
-
-    Each script is paired with at most one hand-in: by its digest, or else by STUDENT, or else
-    because they lie together.
-    """
-    hand_ins = [each for each in submissions if each.row["script"] == "missing"]
-    scripts = [each for each in submissions if each.found.kind == "script"]
-    rules = PairingRules(hand_ins, scripts)
-    waiting, unpaired = hand_ins, scripts
-    for belongs in (rules.has_same_work, rules.has_same_student, rules.lies_together):
-        by_nearness = defaultdict(list)
-        for pair in itertools.product(waiting, unpaired):
-            if belongs(*pair):
-                by_nearness[len(rules.shared_place(*pair))].append(pair)
-        for nearness in sorted(by_nearness, reverse=True):
-            pair_equally_near(by_nearness[nearness])
-        waiting = [each for each in waiting if each.row["script"] == "missing"]
-        unpaired = [each for each in unpaired if not each.person]
+    """Fill in `script` for each hand-in, and return all but the scripts that have an owner."""
+    hand_ins = by_clue(each for each in submissions if each.row["script"] == "missing")
+    scripts = by_clue(each for each in submissions if each.found.kind == "script")
+    alone = {place for _, place, _ in hand_ins if len(hand_ins[SAME_PLACE, place, True]) == 1}
+    clues = [clue for clue in hand_ins if clue[0] != SAME_PLACE or clue[1] in alone]
+    clues.sort(key=lambda clue: (clue[0], -len(clue[1])))  # the best kind, and the nearest, first
+    for kind, place, mark in clues:
+        waiting = [each for each in hand_ins[kind, place, mark] if each.row["script"] == "missing"]
+        free = [each for each in scripts[kind, place, mark] if not each.person]
+        for hand_in in waiting:
+            # Many students have the same empty section 3, so only a name counts from far away.
+            is_sure = kind != SAME_PLACE and hand_in.row["student"]
+            if fit := [each for each in free if is_sure or is_near(hand_in, each, place in alone)]:
+                give_script(hand_in, fit, are_too_few=len(waiting) > len(fit))
+    for clue in [each for each in clues if each[0] != SAME_WORK]:
+        least_steps = 2 if clue[0] == SAME_PLACE else 1  # the top of an export is everybody's
+        for script, owner in itertools.product(scripts[clue], hand_ins[clue]):
+            is_spare = not script.person and len(script.found.steps) >= least_steps
+            if is_spare and is_near(owner, script, clue[1] in alone):
+                script.person = owner.found.file
+                add_note(owner, f"a further script: {script.found.file} ({script.row['script']})")
     # A script with no steps only lies near what was asked about, and needs no row or note.
-    for script in [each for each in unpaired if each.found.steps]:
-        if owner := next((each for each in hand_ins if rules.is_spare(each, script)), None):
-            script.person = owner.found.file
-            add_note(owner, f"a further script: {script.found.file} ({script.row['script']})")
-    needless = {id(each) for each in scripts if each.person or not each.found.steps}
-    return [each for each in submissions if id(each) not in needless]
+    return [each for each in submissions if each.found.steps and not each.person]
 
 
-class PairingRules:
-    """The reasons for which a script may belong to a hand-in."""
-
-    def __init__(self, hand_ins: list[Submission], scripts: list[Submission]) -> None:
-        self.places = {id(each): place_of(each.found) for each in hand_ins + scripts}
-        self.hand_ins_under: Counter[tuple[str, ...]] = Counter()  # by the start of a place
-        for each in hand_ins:
-            place = self.places[id(each)]
-            self.hand_ins_under.update(place[:size] for size in range(len(place) + 1))
-
-    def has_same_work(self, hand_in: Submission, script: Submission) -> bool:
-        """The digests agree. Many students have the same empty section 3, so then place counts."""
-        if hand_in.digest is None or hand_in.digest != script.digest:
-            return False
-        return bool(hand_in.row["student"]) or self.is_near(hand_in, script)
-
-    def has_same_student(self, hand_in: Submission, script: Submission) -> bool:
-        """STUDENT agrees. An empty one counts only for a script that has no digest."""
-        if hand_in.row["student"] != script.row["student"]:
-            return False
-        is_earlier = script.digest is None and hand_in.version == script.version
-        return bool(hand_in.row["student"]) or (is_earlier and self.is_near(hand_in, script))
-
-    def lies_together(self, hand_in: Submission, script: Submission) -> bool:
-        """The hand-in is the only one in the script's folder."""
-        place = self.shared_place(hand_in, script)
-        size = len(Path(script.found.file).absolute().parts) - 1  # of the script's folder
-        students = {hand_in.row["student"], script.row["student"]} - {""}
-        if len(students) > 1 and hand_in.found.steps[-1] != "evidence.json":
-            size += 1  # in a flat export, the names of the files must start alike too
-        return self.hand_ins_under[place] == 1 and len(place) >= size
-
-    def is_spare(self, hand_in: Submission, script: Submission) -> bool:
-        """A script that is left over is a further one of the same person's."""
-        student = hand_in.row["student"]
-        if student and student == script.row["student"]:
-            return self.is_near(hand_in, script)
-        return len(script.found.steps) > 1 and self.lies_together(hand_in, script)
-
-    def is_near(self, hand_in: Submission, script: Submission) -> bool:
-        """Two folders side by side are two people's, unless they are in one person's folder."""
-        folders = zip(hand_in.found.steps[:-1], script.found.steps[:-1], strict=False)
-        alike = [one == other for one, other in folders]
-        is_alone = self.hand_ins_under[self.shared_place(hand_in, script)] == 1
-        return all(alike) or (alike[0] and is_alone)
-
-    def shared_place(self, hand_in: Submission, script: Submission) -> tuple[str, ...]:
-        """Return the folders and the words with which both paths start."""
-        return tuple(os.path.commonprefix([self.places[id(hand_in)], self.places[id(script)]]))
+def by_clue(files: Iterable[Submission]) -> dict[Clue, list[Submission]]:
+    """File each one under its work, its STUDENT and its place, for each start of its path."""
+    groups = defaultdict(list)
+    for each in files:
+        path, student = Path(each.found.file.replace("\\", "/")).absolute(), each.row["student"]
+        place = (*path.parent.parts, *name_words(path.name))  # in a flat export, they name people
+        # A script of another version has no digest. By place alone, a script stays in its folder.
+        work = each.digest if each.version == LAB_VERSION else f"{each.version} {student}"
+        widest = len(path.parent.parts) if each.found.kind == "script" else 0
+        for size in range(len(place) + 1):
+            for kind, mark in enumerate([work, student, size >= widest]):
+                if mark:
+                    groups[kind, place[:size], mark].append(each)
+    return groups
 
 
-def place_of(found: Found) -> tuple[str, ...]:
-    """List a file's folders and the words of its name. In a flat export, those name the person."""
-    path = Path(found.file.replace("\\", "/")).absolute()
-    return (*path.parent.parts, *re.findall(r"[^\W_]+", path.name))
+def is_near(hand_in: Submission, script: Submission, is_alone: bool) -> bool:
+    """Two folders side by side are two people's, unless they are in one person's folder."""
+    one, other = hand_in.found.steps, script.found.steps
+    students = {hand_in.row["student"], script.row["student"]} - {""}
+    if len(students) > 1 and one[-1] != "evidence.json":  # then the files' names must start alike
+        return name_words(one[-1])[:1] == name_words(Path(script.found.file).name)[:1]
+    alike = [ours == theirs for ours, theirs in zip(one[:-1], other[:-1], strict=False)]
+    return all(alike) or (alike[0] and is_alone)
 
 
-def pair_equally_near(pairs: list[tuple[Submission, Submission]]) -> None:
-    """Give each hand-in one of its possible scripts. A paired script gets the hand-in's file."""
-    pairs = [pair for pair in pairs if pair[0].row["script"] == "missing" and not pair[1].person]
-    choices, claims = defaultdict(list), Counter(id(script) for _, script in pairs)
-    for hand_in, script in pairs:
-        choices[id(hand_in)].append(script)
-    for hand_in in {id(each): each for each, _ in pairs}.values():
-        scripts = choices[id(hand_in)]
-        script = next((each for each in scripts if not each.person), scripts[0])
-        script.person = hand_in.found.file
-        verdict = script.row["script"]
-        is_contested = claims[id(script)] > len(scripts) and not hand_in.row["student"]
-        if is_contested or any(each.row["script"] != verdict for each in scripts):
-            verdict = "cannot be told"
-        elif hand_in.digest and script.digest and hand_in.digest != script.digest:
-            verdict = OTHER_WORK if verdict == "same" else f"{OTHER_WORK}; {verdict}"
-            advice = "You changed section 3 after your last `prove`, so that work was not graded."
-            hand_in.row["feedback"] = f"{advice} {HAND_IN_AGAIN} {hand_in.row['feedback']}".strip()
-        hand_in.row["script"] = verdict
+def give_script(hand_in: Submission, scripts: list[Submission], are_too_few: bool) -> None:
+    """Give a hand-in one of the scripts that fit it equally. That script gets its file's name."""
+    script = next((each for each in scripts if not each.person), scripts[0])
+    script.person = hand_in.found.file
+    verdict = script.row["script"]
+    is_contested = are_too_few and not hand_in.row["student"]
+    if is_contested or any(each.row["script"] != verdict for each in scripts):
+        verdict = "cannot be told"
+    elif hand_in.digest and script.digest and hand_in.digest != script.digest:
+        verdict = OTHER_WORK if verdict == "same" else f"{OTHER_WORK}; {verdict}"
+        advice = "You changed section 3 after your last `prove`, so that work was not graded."
+        hand_in.row["feedback"] = f"{advice} {HAND_IN_AGAIN} {hand_in.row['feedback']}".strip()
+    hand_in.row["script"] = verdict
 
 
 # ==================================================================================================
@@ -14218,7 +14158,7 @@ NOT_PEOPLE += ["points", "pontos possiveis", "aluno teste", "teste aluno", "data
 BEST_FIRST = ["reproduced", "not approved", "weakened", "mismatch", "unreadable"]
 EMAIL = r"([^@\s]+)@[^@\s]+"
 ID_NUMBER = r"(?:[^\W\d_]| )*(\d{3,})(?:[.,]0+)?"  # such as Participante101 and 101.0
-LOGIN = r"(?=.*[a-z])[a-z0-9._-]{3,}"
+LOGIN = r"(?![A-Z][a-z]+$)(?=.*[a-z])[A-Za-z0-9._-]{3,}"  # but not a name, such as Lima
 
 
 @dataclass(eq=False)
@@ -14291,7 +14231,7 @@ def ids_of(people: list[Person], columns: list[list[str]]) -> dict[str, Person]:
                 match or not cell for match, cell in zip(matches, column, strict=True)
             )
             differs = 2 * len(set(filter(None, found))) > len(column)
-            if pattern == EMAIL or (is_of_one_kind and differs):
+            if pattern == EMAIL or (differs and (is_of_one_kind or pattern == LOGIN)):
                 for person, name in zip(people, found, strict=True):
                     holders[name].add(person)
     for person in people:  # a login such as "ana" would take the files of every Ana
@@ -14379,7 +14319,9 @@ def ids_in(text: str) -> list[str]:
 
 def people_with_ids(text: str, roster: Roster) -> list[Person]:
     """List the people whose id is in a text. If there are several, a name may tell which."""
-    people = unique(roster.ids[name] for name in ids_in(text) if name in roster.ids)
+    ids = unique(name for name in ids_in(text) if name in roster.ids)
+    whole = [name for name in ids if name.isdecimal() or sum(name in each for each in ids) == 1]
+    people = unique(roster.ids[name] for name in whole)  # "lima-2" is not "lima" as well
     named = people_named(text, roster) if len(people) > 1 else {}
     return [person for person in people if person in named] or people
 
@@ -14461,8 +14403,8 @@ def what_counts(own: list[Submission], files: list[Found]) -> Submission:
     best = min(
         own,
         key=lambda each: (
-            each.row["done"] == "",
             bool(each.doubt),  # STUDENT names only somebody else
+            each.row["done"] == "",
             each.row["verdict"] == "mismatch",
             -(each.row["done"] or 0),
             BEST_FIRST.index(each.row["verdict"]),
@@ -14558,7 +14500,7 @@ class Fill(NamedTuple):
 def read_fill(written: str, roster: Roster) -> Fill:
     """Read what --fill says: COLUMN=POINTS."""
     name, _, points = written.rpartition("=")
-    if not re.fullmatch(r"[0-9]{1,6}([.,][0-9]+)?", points.strip()):
+    if not name or not re.fullmatch(r"[0-9]{1,6}([.,][0-9]+)?", points.strip()):
         raise LabError('--fill: write the column and its points, as in --fill "Lab 1=10"')
     headings = [nfc(heading.strip()) for heading in roster.headings]
     if nfc(name.strip()) not in headings:
@@ -16534,14 +16476,9 @@ def cmd_verify(args: Args) -> int:
     has_ledger = (args.suite or args.ledger) and ledger_of(args).exists()
     ledger = read_ledger(ledger_of(args)) if has_ledger else None
     inputs = Inputs(
-        suite=suite,
-        ledger=ledger,
-        replies=args.replies,
-        python=python_checks(args),
-        zips=Zips(),
-        proofs={},
+        suite=suite, ledger=ledger, replies=args.replies, python=python_checks(args), proofs={}
     )
-    with closing(inputs.zips):
+    try:
         if args.worker:
             for each in json.loads(sys.stdin.read()):
                 print(json.dumps(vars(examine(Found(*each), inputs))), flush=True)
@@ -16551,6 +16488,8 @@ def cmd_verify(args: Args) -> int:
             require_own_gradebook(Path(args.csv), args.roster, roster)
         fill = plan_upload(args, roster) if args.fill else None
         book, is_class = verify_files(args, inputs, roster)
+    finally:
+        open_zip.cache_clear()  # which closes them
     texts = {Path(args.csv): render_gradebook(book)} if args.csv else {}
     if fill:
         grades = [fill.grade_of(each) for _, each in book.rows]
@@ -16616,7 +16555,7 @@ def verify_files(args: Args, inputs: Inputs, roster: Roster | None) -> tuple[Gra
     paths = paths_to_verify(args, inputs.suite)
     own_files = (args.csv, args.roster, args.csv and upload_path(args))
     ours = {os.path.realpath(path) for path in own_files if path}
-    found = [each for each in search(paths, inputs.zips) if os.path.realpath(each.file) not in ours]
+    found = [each for each in search(paths) if os.path.realpath(each.file) not in ours]
     others = [each for each in found if each.kind in ("other", "unreadable")]
     files = [each for each in found if each.kind not in ("other", "unreadable")]
     is_class = roster is not None or any(len(each.steps) > 1 for each in files) or len(files) != 1
@@ -16625,8 +16564,7 @@ def verify_files(args: Args, inputs: Inputs, roster: Roster | None) -> tuple[Gra
         with redirect_stdout(sys.stderr):  # for what a Python check prints
             examined = [examine(each, inputs) for each in files]
     else:
-        beside = scripts_beside(paths, files, inputs.zips)
-        examined = examine_in_workers(files + beside, args)
+        examined = examine_in_workers(files + scripts_beside(paths, files), args)
     book = make_gradebook(examined, others, roster)
     if not book.rows:
         nothing = Found([str(paths[0])], [""], "other")
@@ -16646,13 +16584,13 @@ def paths_to_verify(args: Args, suite: Suite | None) -> list[Path]:
     return list(map(Path, paths))
 
 
-def scripts_beside(paths: list[Path], files: list[Found], zips: Zips) -> list[Found]:
+def scripts_beside(paths: list[Path], files: list[Found]) -> list[Found]:
     """Find the scripts next to the evidence that was named, or next to its output folder."""
     folders = [path if path.is_dir() else path.parent for path in paths]
     folders += [each.absolute().parent for each in folders if each.absolute().name == OUTPUT.name]
     known = {Path(each.file).absolute() for each in files}
     nearby = {path.absolute() for folder in folders for path in folder.glob("*.py")} - known
-    found = [each for path in sorted(nearby) for each in Search(zips).in_path(path, [path.name])]
+    found = [each for path in sorted(nearby) for each in Search().in_path(path, [path.name])]
     return [each._replace(steps=[]) for each in found if each.kind == "script"]
 
 

@@ -234,7 +234,7 @@ class Rosters(InFolder):
 
     def test_a_roster_that_cannot_serve_is_refused_and_is_never_overwritten(self):
         save(PDF, "class/a.pdf")
-        for roster in (b"", b"Name\n", b"Group\nA\nA\n", as_csv(self.PEOPLE, ";", "cp1252")):
+        for roster in (b"", b"Name\n", b"Group,N\nA,1\nA,2\n", as_csv(self.PEOPLE, ";", "cp1252")):
             done = self.cli(1, "verify", "class", "--roster", save(roster, "roster.csv"))
             self.assertEqual((done.out, "roster.csv" in done.err), ("", True))
         roster = save(b"Name,same_work_as\nAna,\n", "roster.csv")
