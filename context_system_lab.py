@@ -597,7 +597,7 @@ def output_findings(output: Doc, parts: list[ContextPart], calls_a_tool: bool = 
     acts = calls_a_tool or isinstance(output.get("proposed_action"), str)
     if output.get("abstained") is True and acts:
         findings.append("policy:action_while_abstaining")
-    if is_a(output.get("citations"), "list[string]"):
+    if output.get("citations") and is_a(output["citations"], "list[string]"):
         sources = {nfc(part.source or "") for part in parts if part.kind == "evidence"}
         for index, source in enumerate(output["citations"]):
             if nfc(source) not in sources:
@@ -605,15 +605,21 @@ def output_findings(output: Doc, parts: list[ContextPart], calls_a_tool: bool = 
     return findings
 
 
+PLAIN_TYPES: Doc = {"string": [str], "boolean": [bool], "integer": [int], "number": [int, float]}
+
+
 def is_a(value: Json, wanted: str) -> bool:
     """Say whether a value has a type as BASE_SCHEMA writes it, such as "list[string]"."""
-    wanted = wanted.replace(" ", "")
+    if wanted in PLAIN_TYPES:
+        return type(value) in PLAIN_TYPES[wanted]
+    if " " in wanted:
+        return is_a(value, wanted.replace(" ", ""))
     if wanted.endswith("|null"):
         return value is None or is_a(value, wanted.removesuffix("|null"))
-    if wanted.startswith("list["):
-        return isinstance(value, list) and all(is_a(item, wanted[5:-1]) for item in value)
-    types: Doc = {"string": [str], "boolean": [bool], "integer": [int], "number": [int, float]}
-    return type(value) in types[wanted]
+    if not wanted.startswith("list["):
+        raise ValueError(f"{wanted} is no type of the course's short schema")
+    item_type = wanted.removeprefix("list[").removesuffix("]")
+    return isinstance(value, list) and all(is_a(item, item_type) for item in value)
 
 
 def tool_findings(calls: list[str], role: str, tools: list[Doc]) -> list[str]:
@@ -7475,6 +7481,8 @@ def check_against_schema(output: Doc, reading: Reading) -> tuple[Doc, list[Probl
     problems = [] if reading.awaits_results else validator.problems(output)
     if not prompt.guards_fields:
         return {}, problems
+    if prompt.types_guarded_fields and not problems and not reading.awaits_results:
+        return output, problems
     guarded = GUARDED_FORMAT
     if "evidence_quotes" in output and takes_plain_quotes(validator.schema):
         guarded = GUARDED_FORMAT_WITH_PLAIN_QUOTES
@@ -7631,6 +7639,13 @@ class Prompt:
     def now(self) -> str:
         """Return the suite's clock. Only an application may leave it out, and gets the real one."""
         return self.suite.get("now") or datetime.now(timezone.utc).isoformat()
+
+    @cached_property
+    def types_guarded_fields(self) -> bool:
+        """Whether an output that fits the schema has the right type in each guarded field."""
+        written = self.spec.get("schema", {})
+        guarded = only(written, *GUARDED_FIELDS).items()
+        return not is_json_schema(written) and all(SHIPPED_SCHEMA.get(k) == v for k, v in guarded)
 
     @cached_property
     def shared_texts(self) -> dict[str, str]:
