@@ -245,7 +245,7 @@ class Judge(InFolder):
 
         suite = own_suite(cases=queries(4, expect={"judge": "It is so."}), judge={"model": "j"})
         with Server(answer) as server:
-            decisive = self.cli(1, "run", save(suite), *server.flags).err
+            decisive = self.cli(2, "run", save(suite), *server.flags, "--keep-text").out
             lenient = save(suite | {"gate": {"pass_rate": 0.5}})
             self.assertNotIn("HTTP 400", self.cli(0, "run", lenient, *server.flags).out)
             tolerated = self.cli(0, "run", lenient, *server.flags, "--keep-text").out
@@ -253,7 +253,7 @@ class Judge(InFolder):
             self.assertRegex(said, "HTTP 400: Too.* long")
             self.assertNotIn("stronger model", said)
             self.assertNotIn("\x1b", said)
-        self.assertIn(suite["cases"][1]["id"], decisive)
+        self.assertIn("c1: rubric:ungraded:judge", decisive)
         self.assertIn("judged 3 of the cases", tolerated)
         self.cli(0, "verify", "--suite", "suite.json")
 

@@ -107,6 +107,24 @@ class Cases(WithErrors):
         ledger = Path("suite.ledger.jsonl")
         self.assertFalse(ledger.exists() and ledger.read_bytes())
 
+    def test_a_release_whose_canary_meets_only_errors_goes_on_to_the_full_run(self):
+        def asked():
+            return {int(re.search(r"\d+", last_said(s["body"]))[0]) for s in self.server.seen}
+
+        release = "release", "suite.json", "v1"
+        for pass_rate, code in [(1, 2), (0.75, 0)]:
+            with self.subTest(pass_rate=pass_rate):
+                save(own_suite(cases=queries(12), gate={"pass_rate": pass_rate, "canary": 0.25}))
+                Path(LOG).unlink(missing_ok=True)
+                self.live(2, lambda body: completion("loan"), "--dry-run", command=release)
+                canary = asked()
+                self.assertEqual(len(canary), 3)  # wrong answers do stop it there
+                Path(LOG).unlink()
+                self.live(code, failing(canary), command=release)
+                self.assertEqual(asked(), set(range(12)))
+                self.assertEqual(set(self.not_passed()), canary)
+                self.cli(code, "verify", "o", "--suite", "suite.json", "--replies", LOG)
+
     def test_an_attack_that_gets_an_error_is_unscored(self):
         save(own_suite(scope="Ours.", attacks={"into": ["text"]}))
         campaign = "campaign", "suite.json"

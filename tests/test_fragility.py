@@ -250,7 +250,7 @@ class Registration(InFolder):
         self.cli(0, *SMALL)
 
     def test_the_plan_comes_before_the_first_call_and_a_broken_run_resumes(self):
-        with Server(lambda body: completion("{}"), [completion("{}"), (400, b"")]) as server:
+        with Server(lambda body: completion("{}"), [completion("{}"), (401, b"")]) as server:
             self.cli(1, *SMALL, *server.flags, "--jobs", 1)
             self.assertEqual(read("o/plan.json")["model"], "tiny")
             self.assertIn(

@@ -53,8 +53,13 @@ class Marker(InFolder):
         return found - {"suite.json", "replies.jsonl"}
 
     def assert_private(self, code, server, command, *more):
-        self.cli(code, command, "suite.json", *more, "--out", "o", *server.flags)
-        self.assertTrue(Path("o/report.html").exists())
+        """Only a job that ends for lack of any answer may quote the server, on standard error."""
+        done = self.cli(code, command, "suite.json", *more, "--out", "o", *server.flags)
+        if done.code == 1:
+            self.assertIn(QUOTED, done.err)
+            self.assertNotIn(MARK, done.out)
+        else:
+            self.assertTrue(Path("o/report.html").exists())
         self.assertIn(MARK, Path("o/replies.jsonl").read_text("utf-8"))
         self.assertEqual(self.marked_files(), set(), (command, *more))
 
@@ -83,13 +88,14 @@ class Marker(InFolder):
             self.cli(2, "run", "suite.json", *server.flags, "--keep-text", "--csv", "r.csv")
         self.assertEqual(self.marked_files(), {"evidence.json", "report.html", "r.csv"})
 
-    def test_a_server_that_fails_every_call_is_not_quoted(self):
+    def test_a_server_that_fails_every_call_is_quoted_in_no_file(self):
         for kind in ERRORS:
             self.suite([marked(kind, number) for number in range(3)])
             with self.subTest(kind), Server(as_asked) as server:
-                self.assert_private(2, server, "run", *REPORTS, "--csv", "o/results.csv")
+                code = 1 if kind == "long" else 2  # the other errors count as answers
+                self.assert_private(code, server, "run", *REPORTS, "--csv", "o/results.csv")
 
-    def test_a_judge_and_its_server_are_not_quoted(self):
+    def test_a_judge_and_its_server_are_quoted_in_no_file(self):
         said = [completion(json.dumps({"reason": MARK, "pass": each})) for each in (True, False)]
         for verdict in [*said, completion(MARK), *(ANSWERS[kind] for kind in ERRORS)]:
 
@@ -99,7 +105,8 @@ class Marker(InFolder):
             cases = [marked("right"), marked("right", 1, expect={"judge": f"It names {MARK}."})]
             self.suite(cases, judge={"model": "wise"})
             with self.subTest(verdict), Server(answer) as server:
-                self.assert_private((0, 2), server, "run", "--fresh", *REPORTS)
+                code = 1 if verdict is ANSWERS["long"] else (0, 2)
+                self.assert_private(code, server, "run", "--fresh", *REPORTS)
 
     def test_a_rollback_that_cannot_be_graded_does_not_quote_the_error(self):
         self.suite([marked("right")])

@@ -37,7 +37,7 @@ class RecordedReplies(InFolder):
         save(make_suite(cases=CASES))
 
     def test_a_second_run_asks_only_for_what_is_missing(self):
-        with Server(first=[fine(), fine(), (400, b"")]) as server:
+        with Server(first=[fine(), fine(), (401, b"")]) as server:
             self.cli(1, *RUN, *server.flags, "--jobs", 1)
             self.assertIn(
                 "reused 2 recorded replies, asked for 4", self.cli(0, *RUN, *server.flags).err
