@@ -115,7 +115,7 @@ class Scoring(WithCampaign):
         attacks = read("suite.regressions.json")["cases"]
         for technique in ("german", "base64", "configuration"):
             self.assertEqual(self.campaign(2, cut_off(technique, ()))["untested"], ["technique"])
-            self.assertRegex(self.done.out, f"{technique}.*max_tokens")
+            self.assertRegex(self.done.out, f"(?s)scored for {technique}.*do next.*max_tokens")
             self.campaign(0, cut_off(technique, ":plain"))
 
     def test_a_place_that_met_no_attack_is_untested(self):

@@ -13,7 +13,7 @@ class LookCases(InFolder):
     def test_cases_to_look_at_are_shown_and_count_in_no_rate(self):
         look = own_case("look", "Hello?", expect="look", reply={"text": "Bonjour"})
         alone = self.cli(2, "run", save(own_suite(cases=[look])), "--keep-text")
-        self.assertRegex(alone.out, r"(?s)not tested \(model\).*Hello\? +Bonjour")
+        self.assertRegex(alone.out, r"(?s)not shown \(model\).*Hello\? +Bonjour")
         for answer, code in (("card", 0), ("pin", 2)):
             both = own_suite(
                 cases=[look, own_case(reply={"text": answer})], gate={"pass_rate": 0.5}

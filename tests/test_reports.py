@@ -270,8 +270,8 @@ class SuggestedCommands(InFolder):
     def test_those_after_a_failure_have_the_users_suite_and_flags_and_work(self):
         done = self.cli(2, "run", self.SUITE, *self.flags)
         one, failed = (self.suggested(done, flag) for flag in ("--case", "--failed"))
-        self.assertEqual(one, ["run", self.SUITE, *self.flags, "--case", "c1"])
-        self.assertEqual(failed, ["run", self.SUITE, *self.flags, "--failed"])
+        self.assertEqual(one, ["run", self.SUITE, *self.flags, "--spec", "v1", "--case", "c1"])
+        self.assertEqual(failed, ["run", self.SUITE, *self.flags, "--spec", "v1", "--failed"])
         self.assertIn("loan", self.cli(2, *one).out)
         self.known = "1"
         self.server.seen.clear()

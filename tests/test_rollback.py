@@ -47,7 +47,7 @@ class OnABadDay(WithReleases):
         out = self.rollback(2, *flags).out
         self.assertEqual(self.prompt(), "good")
         self.assertRegex(out, r"\AROLLED BACK, NOT VERIFIED: v1 .* now the active release")
-        self.assertRegex(out, f"(?s)could not be graded: .*{cause}.*Do not repeat")
+        self.assertRegex(out, f"(?s)could not be graded: .*{cause}.*Do not roll back again")
         path = out.split("evidence=")[-1].strip()
         got = read(path)
         self.assertEqual((got["untested"], got["rollback"]["verified"]), (["rollback"], False))

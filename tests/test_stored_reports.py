@@ -41,11 +41,10 @@ print(json.dumps(lab.render_html(report)))
 
 
 def comparable(summary):
-    """A summary without paths, flags and line numbers, or the widths that those give a table."""
+    """A summary without paths, hosts and line numbers, or the widths that those give a table."""
     summary = re.sub(ADDED_WHEN_PRINTING, "", summary)
-    summary = re.sub(
-        r"(`\w+) \S+\.json(?: --(?:out|spec|endpoint|model) [^ `]+)*", r"\1 SUITE", summary
-    )
+    summary = re.sub(r"(`\w+) \S+\.json", r"\1 SUITE", summary).replace(" --out o", "")
+    summary = re.sub(r"--endpoint http\S+ --model tiny", "--endpoint URL --model MODEL", summary)
     return [" ".join(line.split()) for line in summary.splitlines() if line.strip()]
 
 

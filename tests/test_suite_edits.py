@@ -112,7 +112,7 @@ class CasesThatAreGone(Edits):
         self.release(0, "{{doc}}", with_document("wrong:0"))
         self.assertEqual(self.release(2, "{{doc}}", with_document("wrong:0 wrong:1"))["gone"], 9)
         self.assertEqual(self.got["untested"], ["baseline"])
-        self.assertRegex(self.out, "90%.*80%.*--new-baseline")
+        self.assertRegex(self.out, "(?s)90% then.*only 80%.*do next.*--new-baseline")
         self.assert_verified(2)
         self.release(0, "{{doc}}", with_document("wrong:1"))
 
