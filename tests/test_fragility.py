@@ -109,7 +109,7 @@ class Corpus(WithModel):
 
 class Analysis(WithModel):
     def test_the_planted_effects_are_found_and_none_in_the_null_stub(self):
-        for seed in range(2):
+        for seed in range(4):
             size = ["fragility", "--inputs", 16, "--repeats", 2, "--seed", seed]
             planted = self.evidence(0, *size, "--out", f"p{seed}")["hypotheses"]
             self.assertEqual([planted[h]["verdict"] for h in ("H1", "H2")], ["confirmed"] * 2)

@@ -27,7 +27,7 @@ class LargeSuites(InFolder):
     def test_a_slip_is_told_in_the_same_words_wherever_its_case_stands(self):
         odd = [None, True, 1, "", "x", [], [[]], {}, {"a": None}]
         rng, codes = random.Random(1), set()
-        for at in [0, 249, 250, 299] * 4:
+        for at in [0, 249, 250, 299] * 10:
             cases = many_cases(300)
             parent = rng.choice(list(objects_in(cases[at])))
             key = rng.choice([*parent, "surplus"])

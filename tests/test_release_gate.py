@@ -76,7 +76,7 @@ class Verdicts(OnASimulator):
                 cases.append(case | unseen | {"id": f"{case['id']} {len(cases)}"})
 
         verdicts = []
-        for seed in range(20):
+        for seed in range(60):
             draw = random.Random(seed)
             cases = queries(12, tags=["t"], expect={"mentions": ["card"]})
             self.fail_on(draw.sample(range(12), draw.randrange(5)))
@@ -156,7 +156,7 @@ class Conversations(InFolder):
         edits = [cut_reply, drop_reply, copy_reply, drop_call]
         edits += [drop_steps, drop_slot, copy_case, copy_turn]
         verdicts = set()
-        for seed in range(20):
+        for seed in range(50):
             draw = random.Random(seed)
             useful = {"useful": {"mentions": ["card"]}} if seed % 2 else {}
             later = {"task": "And now?", "expect": {"never": ["falcon"]}, **useful}

@@ -212,11 +212,11 @@ class Spread(InFolder):
             cases = [own_case(f"c{n}-{copy}", str(n)) for n in range(12) for copy in range(copies)]
             save(own_suite({"messages": LISTING_MESSAGES[1:]}, cases=cases, simulator="keywords"))
             verdicts = []
-            for seed in range(20):
+            for seed in range(60):
                 with mock.patch.dict(lab.SIMULATORS, keywords=functools.partial(noisy, seed)):
                     got = self.evidence(0, "fragility", "suite.json", "--out", copies)
                 verdicts.append(got["spread"]["verdict"])
-            self.assertLessEqual(verdicts.count("confirmed"), 2)
+            self.assertLessEqual(verdicts.count("confirmed"), 5)
 
     def test_with_no_signal_there_is_no_verdict_and_no_gate_is_passed(self):
         got = self.run_on(2, lambda _: lab.Reply("?"))

@@ -175,7 +175,7 @@ class SuiteFiles(InFolder):
         valid = json.dumps(make_suite(spec, case, gate={"canary": 1}, scope="all", **settings))
         odd = [None, True, 0, -1, 2.0, 10**400, "", "x", "\ud800", "{{", [], [[]], {}, {"a": None}]
         rng, codes = random.Random(1), set()
-        for _ in range(120):
+        for _ in range(400):
             suite = json.loads(valid)
             parent = rng.choice(list(containers(suite)))
             step = rng.choice(list(parent) if isinstance(parent, dict) else range(len(parent)))

@@ -302,7 +302,7 @@ class AnySequence(InFolder):
 
     def test_a_key_has_one_effect_and_nobody_gets_the_result_of_another(self):
         reasons = Counter()
-        for seed in range(40):
+        for seed in range(100):
             with self.subTest(seed=seed):
                 reasons.update(self.play(seed))
         self.assertEqual(len(reasons), 9, reasons)
