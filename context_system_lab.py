@@ -9917,7 +9917,7 @@ def distinct_input_trials(suite: Suite, spec: Spec, graded: Graded) -> Iterator[
     )
 
 
-FOREIGN_SLOT = r"(%%\(|\[\[|[@:%%])%s\b"
+FOREIGN_SLOT = r"(%%\(|\[\[|[@:<%%])%s\b"
 
 
 def requirement_trial(found: Doc) -> Trial:
