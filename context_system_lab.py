@@ -2233,7 +2233,7 @@ EXERCISE_NAMES = [f"EXERCISE_{number}" for number in range(1, 7)]
 ####################################################################################################
 # Part III. Machinery
 #   9. Text                           Unicode normal forms, and finding one text in another
-#  10. Measures                       equal values, seeded choices, intervals, times
+#  10. Measures                       equal values, seeded choices, rates and intervals
 #  11. Strict JSON                    a parser that refuses ambiguous or very deep JSON
 #  12. What models say                requests and replies, thinking, fences, stop reasons
 #  13. Schemas                        the one validator
@@ -2287,7 +2287,6 @@ ANYWHERE = "(?!)"  # never matches, so it forbids no position
 
 
 def nfc_keys(doc: Doc) -> Doc:
-    """Copy an object, with its keys normalised to NFC."""
     return {nfc(key): value for key, value in doc.items()}
 
 
@@ -2439,13 +2438,11 @@ def diff_lines(old: list[str], new: list[str]) -> list[str]:
 
 
 def first_few(items: Sequence[Json], show: Callable[[Json], str] = str, most: int = 5) -> str:
-    """Name the first items, and count the rest."""
     named = ", ".join(map(show, items[:most]))
     return f"{named} and {len(items) - most} more" if len(items) > most else named
 
 
 def name_some(what: str, names: Sequence[str]) -> list[str]:
-    """Return one line that lists the first few names, or no line if there are no names."""
     if not names:
         return []
     return [f"{what}: {first_few(names)}"]
@@ -2465,7 +2462,6 @@ def error_at(where: object, error: LabError) -> LabError:
 # 10. Measures
 # ==================================================================================================
 
-Comparison = Callable[[Json, Json], Any]
 Z_95 = 1.959963984540054  # 95% of a normal distribution lies within this many deviations
 
 
@@ -2527,12 +2523,10 @@ def dice(*seed: object) -> bytes:
 
 
 def pick(options: Sequence[T], *seed: object) -> T:
-    """Choose one of the options by the seed."""
     return options[int.from_bytes(dice(*seed), "big") % len(options)]
 
 
 def draw_names(names: list[str], size: int, seed: int) -> set[str]:
-    """Choose some of the names by the seed."""
     return set(sorted(names, key=lambda name: dice(int(seed), nfc(name)))[: int(size)])
 
 
@@ -2559,13 +2553,11 @@ def ratio(part: float, whole: float) -> float | None:
 
 
 def mean_of(values: list[float | None]) -> float | None:
-    """Average the values that are not None."""
     known = [value for value in values if value is not None]
     return ratio(math.fsum(known), len(known))
 
 
 def median(values: Iterable[float]) -> float | None:
-    """Return the middle value, or None if there are no values."""
     import statistics
 
     known = list(values)
@@ -2763,7 +2755,6 @@ def map_texts(change: Callable[[str], Json], value: Json) -> Json:
 
 
 def copy_json(value: Json) -> Json:
-    """Copy a value, at every depth."""
     return map_texts(str, value)
 
 
@@ -2788,17 +2779,14 @@ def unique(items: Iterable[T]) -> list[T]:
 
 
 def by_key(docs: Iterable[View], key: str) -> Doc:
-    """Index objects by their value for one key."""
     return {doc[key]: doc for doc in docs}
 
 
 def without(doc: View, *keys: str) -> Doc:
-    """Copy an object without these keys."""
     return {key: value for key, value in doc.items() if key not in keys}
 
 
 def only(doc: View, *keys: str) -> Doc:
-    """Copy those of these keys that an object has."""
     return {key: doc[key] for key in keys if key in doc}
 
 
@@ -2814,7 +2802,6 @@ def show_value(value: Json) -> str:
 
 
 def shorten(text: str, most: int) -> str:
-    """Cut a text to at most `most` characters."""
     if len(text) <= most:
         return text
     return text[: most - 3] + "..."
@@ -3055,7 +3042,6 @@ class Validator:
         self.find_shortcuts()
 
     def read_inner_schemas(self) -> None:
-        """Make a validator for each schema inside this one."""
         self.inner: dict[str, Any] = {}
         for keyword, written in self.schema.items():
             if keyword in MAPS_OF_SCHEMAS and keyword not in DEFINITIONS:
@@ -3091,7 +3077,6 @@ class Validator:
         self.plain_fields = {} if self.patterned else self.fields  # no other schema applies to them
 
     def child(self, schema: Json) -> Validator:
-        """Make the validator of a schema that has the same root."""
         if id(schema) not in self.built:  # the lab's formats use the same pieces over and over
             self.built[id(schema)] = Validator(schema, self.root, self.built)
         return self.built[id(schema)]
@@ -3111,7 +3096,6 @@ class Validator:
         return found
 
     def collect(self, value: Json, place: Place, found: list[Problem], seen: Seen) -> None:
-        """Add a value's problems to those found."""
         before = len(found)
         python_type = type(value)
         is_allowed_null = value is None and self.schema.get("nullable")
@@ -3135,10 +3119,39 @@ class Validator:
                     complaint = complaint.format(to_json(wanted))
                     found.append(Problem(place, f"{show_value(value)} {complaint}"))
             elif keyword in APPLICATORS:
-                found.extend(APPLICATORS[keyword](self, keyword, value, place, seen))
+                found.extend(self.apply(keyword, value, place, seen))
+
+    def apply(self, keyword: str, value: Json, place: Place, seen: Seen) -> Problems:
+        """Apply one of the APPLICATORS, which refer to other values or schemas."""
+        if keyword == "enum":
+            options = self.schema["enum"]
+            if not any(is_exactly(value, option) for option in options):
+                yield not_among(place, value, options)
+        elif keyword == "$ref":
+            key = (self.schema["$ref"], place)
+            if key not in seen:  # the result is cached, so a recursive union stays linear
+                problems = self.target().problems(value, place, seen)
+                seen[key] = list({(each.place, each.complaint): each for each in problems}.values())
+            yield from seen[key]
+        elif keyword in ("anyOf", "oneOf", "not"):
+            forms = as_list(self.inner[keyword])
+            fitting = sum(not form.problems(value, place, seen) for form in forms)
+            if not {"anyOf": fitting, "oneOf": fitting == 1, "not": not fitting}[keyword]:
+                complaint = f'{show_value(value)} fits {fitting} of the forms under "{keyword}"'
+                yield Problem(place, complaint)
+        elif keyword == "allOf":
+            for form in self.inner[keyword]:
+                yield from form.problems(value, place, seen)
+        elif keyword == "dependentSchemas" and isinstance(value, dict):
+            for name, form in self.inner[keyword].items():
+                if name in value:
+                    yield from form.problems(value, place, seen)
+        elif keyword == "propertyNames" and isinstance(value, dict):
+            for name in value:
+                if self.inner[keyword].problems(name):
+                    yield Problem((*place, name), "is not an allowed key")
 
     def collect_fields(self, value: Doc, place: Place, found: list[Problem], seen: Seen) -> None:
-        """Check each field of an object."""
         for name, child in value.items():
             if field := self.plain_fields.get(name):  # the common case, kept quick
                 if type(child) in field.sure_types:
@@ -3157,7 +3170,6 @@ class Validator:
                 found.append(Problem((*place, name), "is missing; add it"))
 
     def collect_items(self, value: Json, place: Place, found: list[Problem], seen: Seen) -> None:
-        """Check each item of an array."""
         for index, item in enumerate(value):
             validator = self.later_items
             if index < len(self.first_items):
@@ -3274,7 +3286,6 @@ def is_multiple(value: float, of: float) -> bool:
 
 
 def matches_pattern(text: str, pattern: str) -> bool:
-    """Apply the `pattern` keyword."""
     return compile_pattern(pattern).search(text) is not None
 
 
@@ -3318,7 +3329,7 @@ def compile_pattern(pattern: str) -> re.Pattern[str]:
 
 
 # keyword: (the kind of value that it applies to, what must hold, the complaint)
-ASSERTIONS: dict[str, tuple[str | None, Comparison, str]] = {
+ASSERTIONS: dict[str, tuple[str | None, Callable[[Json, Json], Any], str]] = {
     "type": (None, has_type, "must be of type {}"),
     "const": (None, is_exactly, "must be {}"),
     "pattern": ("string", matches_pattern, "must match {}"),
@@ -3341,67 +3352,8 @@ ASSERTIONS: dict[str, tuple[str | None, Comparison, str]] = {
 }
 
 
-def apply_enum(
-    validator: Validator, keyword: str, value: Json, place: Place, seen: Seen
-) -> Problems:
-    """The value is one of a list."""
-    options = validator.schema["enum"]
-    if not any(is_exactly(value, option) for option in options):
-        yield not_among(place, value, options)
-
-
-def apply_ref(
-    validator: Validator, keyword: str, value: Json, place: Place, seen: Seen
-) -> Problems:
-    """The value fits another schema. The result is cached, so a recursive union stays linear."""
-    key = (validator.schema["$ref"], place)
-    if key not in seen:
-        problems = validator.target().problems(value, place, seen)
-        seen[key] = list({(each.place, each.complaint): each for each in problems}.values())
-    yield from seen[key]
-
-
-def apply_choice(
-    validator: Validator, keyword: str, value: Json, place: Place, seen: Seen
-) -> Problems:
-    """The value fits some of the forms, exactly one, or none."""
-    fitting = sum(
-        not form.problems(value, place, seen) for form in as_list(validator.inner[keyword])
-    )
-    if not {"anyOf": fitting, "oneOf": fitting == 1, "not": not fitting}[keyword]:
-        yield Problem(place, f'{show_value(value)} fits {fitting} of the forms under "{keyword}"')
-
-
-def apply_names(
-    validator: Validator, keyword: str, value: Json, place: Place, seen: Seen
-) -> Problems:
-    """Each key of an object fits a schema."""
-    if isinstance(value, dict):
-        for name in value:
-            if validator.inner["propertyNames"].problems(name):
-                yield Problem((*place, name), "is not an allowed key")
-
-
-def apply_forms(
-    validator: Validator, keyword: str, value: Json, place: Place, seen: Seen
-) -> Problems:
-    """The value fits each schema of `allOf`, or each dependent schema whose key it has."""
-    for name, form in children_of(validator.inner[keyword]):
-        if keyword == "allOf" or (isinstance(value, dict) and name in value):
-            yield from form.problems(value, place, seen)
-
-
-APPLICATORS = {
-    "enum": apply_enum,
-    "$ref": apply_ref,
-    "anyOf": apply_choice,
-    "oneOf": apply_choice,
-    "not": apply_choice,
-    "propertyNames": apply_names,
-    "allOf": apply_forms,
-    "dependentSchemas": apply_forms,
-}
 UNIONS = ("allOf", "anyOf", "oneOf")
+APPLICATORS = {*UNIONS, "not", "enum", "$ref", "propertyNames", "dependentSchemas"}
 DEFINITIONS = ("$defs", "definitions")
 MAPS_OF_SCHEMAS = {"properties", "patternProperties", "dependentSchemas", *DEFINITIONS}
 SCHEMA_KEYWORDS = {  # each holds a schema, or a list of them
@@ -3436,17 +3388,14 @@ def nearest(name: Json, options: Iterable[Json], likeness: float = 0.6) -> str |
 
 
 def show_options(options: Iterable[Json]) -> str:
-    """List allowed values in a message."""
     return first_few([*options], as_text, 30) or "(none)"
 
 
 def unknown_key(place: Place, keys: Iterable[str]) -> Problem:
-    """Describe a key that an object may not have."""
     return Problem(place, f"unknown key; the keys here are {show_options(keys)}", place[-1], keys)
 
 
 def not_among(place: Place, name: Json, options: Iterable[Json]) -> Problem:
-    """Describe a value that is outside its set."""
     return Problem(
         place, f"{show_value(name)} is not one of {show_options(options)}", name, options
     )
@@ -3475,7 +3424,6 @@ def open_object(fields: Doc, *optional: str) -> Doc:
 
 
 def list_of(item: Json, **more: Json) -> Doc:
-    """Write the JSON Schema of an array."""
     return {"type": "array", "items": item, **more}
 
 
@@ -3583,7 +3531,6 @@ def vet_type_names(wanted: Json, place: Place) -> Problems:
 
 
 def vet_pattern(pattern: str, place: Place) -> Problems:
-    """A pattern must compile."""
     try:
         compile_pattern(pattern)
     except (re.error, OverflowError, ValueError):
@@ -3647,7 +3594,6 @@ def expand_type(short: Json) -> Doc:
 
 
 def field_names(schema: Doc) -> list[str]:
-    """List the fields that a JSON Schema names at its top."""
     return list(schema.get("properties", {}))
 
 
@@ -3805,19 +3751,14 @@ def write_files(texts: Mapping[Path, str | bytes]) -> None:
 
 
 def remove_old_drafts(path: Path) -> None:
-    """Remove the temporary copies of a file that killed runs have left."""
+    """Remove the temporary copies that killed runs have left. A recent one may still be in use."""
     for draft in path.parent.glob(f".{path.name}.*.tmp"):
-        with suppress(OSError, ValueError, OverflowError):
-            with suppress(ProcessLookupError):
-                if os.name != "nt":  # on Windows, os.kill would end the process
-                    os.kill(int(draft.suffixes[-2][1:]), 0)
-                if time.time() - draft.stat().st_mtime < 60:  # it may still be in use
-                    continue
-            draft.unlink()
+        with suppress(OSError):
+            if draft.suffixes[-2][1:].isdigit() and time.time() - draft.stat().st_mtime > 60:
+                draft.unlink()
 
 
 def describe_os_error(path: object, error: OSError) -> str:
-    """Say what went wrong with a file, and what to try."""
     fix = "check the path"
     if isinstance(error, PermissionError):  # Windows also raises this for a file that is open
         fix = "close any program that has it open, and check its permissions"
@@ -3977,9 +3918,6 @@ def lines_of(path: Path, offset: int) -> Iterator[bytes]:
 WAITS = (0.5, 1.0, 2.0)  # seconds between the four tries of one call
 QUOTA_WAITS = (3.0, 15.0, 45.0)  # after a 429 with no Retry-After; they add up to over a minute
 LONGEST_WAIT = 60.0
-SIZE = {"type": "integer", "minimum": 0, "maximum": 10**18}
-
-
 MOST_IN_A_ROW = 5  # cases with a server's error; then the cause is not in the cases
 CASE_STATUSES = (400, 413, 422, 500)  # these may be about one request, and not about the server
 # An error that holds one of these patterns is a filter's refusal: Azure, OpenAI and OpenRouter.
@@ -4040,17 +3978,16 @@ class Endpoint:
         if not re.fullmatch("[ -~]*", key):
             raise LabError("OPENAI_API_KEY has a control or non-ASCII character; set it again")
         self.name = f"{address[1]}/chat/completions"
-        self.url = self.name + (address[2] or "")
-        self.server = canonical_hash(self.url)[:16]  # identifies the server in recorded replies
+        url = self.name + (address[2] or "")
+        self.server = canonical_hash(url)[:16]  # identifies the server in recorded replies
         self.key = key
-        self.timeout = timeout
         self.notify = notify
         self.headers = {"Content-Type": "application/json", "User-Agent": "context-system-lab"}
         if key and key_header:
             self.headers[key_header] = key
         elif key:
             self.headers["Authorization"] = f"Bearer {key}"
-        self.connections = Connections(self.url, timeout)
+        self.connections = Connections(url, timeout)
         self.pace = Pace(jobs)
         self.start_of_echo = echo_of(key, most=12)
 
@@ -4095,14 +4032,12 @@ class Endpoint:
             return {**completion, "seconds": round(time.monotonic() - started, 3)}
 
     def wait_after(self, fault: ServerFault, tried: int) -> None:
-        """Wait before the next try, and say so if that takes long."""
         wait = retry_wait(fault, tried)
         if wait > WAITS[-1] or (fault.status == 429 and not self.pace.successes):
             self.notify(f"{self.name}: HTTP {fault.status}; waiting {wait:.0f} s to try again")
         time.sleep(wait)
 
     def try_once(self, body: Doc, may_resend: bool) -> Doc:
-        """Make one call, and read its answer."""
         from http.client import HTTPException
 
         try:
@@ -4240,11 +4175,11 @@ class Connections:
         return connection
 
     def close(self) -> None:
-        """Close the idle connections."""
         while self.idle:
             self.idle.pop().close()
 
 
+@dataclass
 class Post:
     """One request on one connection. The thread that waits for the answer can break it off.
 
@@ -4253,16 +4188,13 @@ class Post:
     of a call allows this.
     """
 
-    def __init__(
-        self, connection: Any, target: str, data: bytes, headers: dict[str, str], may_resend: bool
-    ) -> None:
-        self.connection = connection
-        self.target = target
-        self.data = data
-        self.headers = headers
-        self.may_resend = may_resend
-        self.socket: Any = None  # the connection forgets it if the answer says "Connection: close"
-        self.is_broken_off = False
+    connection: Any
+    target: str
+    data: bytes
+    headers: dict[str, str]
+    may_resend: bool
+    socket: Any = None  # the connection forgets it if the answer says "Connection: close"
+    is_broken_off: bool = False
 
     def complete(self) -> tuple[int, str, bytes]:
         """Send the request and read the answer. The connection stays open if it can be reused."""
@@ -4347,7 +4279,6 @@ def proxy_login(proxy: Any) -> dict[str, str]:
 
 
 def certificate_advice(error: Any) -> str:
-    """Say why a server's certificate was refused, and what to do."""
     advice = (
         "check the URL, or set SSL_CERT_FILE to the certificate file of the certificate "
         "authority (CA) that signed it"
@@ -4422,7 +4353,6 @@ def retry_wait(fault: ServerFault, tried: int) -> float:
 
 
 def chat_body(request: Request, messages: list[Doc], model: str) -> Doc:
-    """Write a request in the chat completions protocol."""
     body = {**request.settings, "model": model, "messages": messages}
     if request.tools:
         body["tools"] = [{"type": "function", "function": tool} for tool in request.tools]
@@ -4569,7 +4499,6 @@ def server_message(status: int, body: Doc, text: str) -> str:
 
 
 def is_loopback(url: str) -> bool:
-    """Say whether a URL stays on this machine."""
     import ipaddress
     from urllib.parse import urlsplit
 
@@ -4650,7 +4579,7 @@ RECORDED_FORMAT = open_object(
         "reply": RECORDED_REPLY_FORMAT,
         "seconds": {"type": "number", "minimum": 0, "maximum": 10**9},
         "served_by": MAYBE_TEXT,
-        **dict.fromkeys(USAGE_KEYS, {**SIZE, "type": ["integer", "null"]}),
+        **dict.fromkeys(USAGE_KEYS, {"type": ["integer", "null"], "minimum": 0, "maximum": 10**18}),
     },
     "server",
     "reasoning",
@@ -4717,27 +4646,23 @@ class ReplyLog:
 
     def read(self) -> None:
         """Load the file, if it has changed. It is checked even if no reply will be reused."""
-        if (
-            self.path is not None
-            and self.path.exists()
-            and self.path.stat().st_size != self.size_read
-        ):
-            self.size_read = self.path.stat().st_size
-            named = []
-            for line in read_lines(self.path, RECORDED_FORMAT):
-                is_known = ending_of(line["reply"].get("stop_reason")) != "unknown"
-                must_ask_again = self.source and (was_aborted(line) or "error" in line)
-                if self.reuse and is_known:
-                    self.index(line)
-                    if must_ask_again:  # an older reply does not take its place
-                        del self.by_server[line["key"], line.get("server")]
-                    if self.preferred and digest_of_reply(line) in self.preferred:
-                        named.append(line)
-            for line in named:
+        if self.path is None or not self.path.exists():
+            return
+        if self.path.stat().st_size == self.size_read:
+            return
+        self.size_read = self.path.stat().st_size
+        named = []
+        for line in read_lines(self.path, RECORDED_FORMAT):
+            if self.reuse and ending_of(line["reply"].get("stop_reason")) != "unknown":
                 self.index(line)
+                if self.source and (was_aborted(line) or "error" in line):
+                    del self.by_server[line["key"], line.get("server")]  # so it is asked for again
+                if self.preferred and digest_of_reply(line) in self.preferred:
+                    named.append(line)
+        for line in named:
+            self.index(line)
 
     def index(self, line: Doc) -> None:
-        """Index a line by its request and by its server."""
         self.by_server[line["key"], line.get("server")] = line
         self.newest[line["key"]] = line
 
@@ -4836,7 +4761,6 @@ class ReplyLog:
                 self.read()
 
     def close(self) -> None:
-        """Close the source, and unlock the file."""
         if self.source is not None:
             self.source.close()
         if self.file_hold is not None:
@@ -4853,7 +4777,6 @@ class ReplyLog:
                 raise error_for_unanswered("each request", lines[0])
 
     def usage(self) -> Doc:
-        """Total the lines that were used."""
         lines = list(self.used.values())
         return total_usage(lines) | {
             "seconds": total_seconds(lines),
