@@ -4897,8 +4897,8 @@ COMPOSITION_CAUSES = {
     "example_contaminated": "This example's output sets `authorized` to true, and models copy "
     "examples. Make it false.",
     "schema_not_strict": 'With "constrained", a model provider would reject this part of the '
-    "schema. Give every "
-    'field a "type", list them all in "required", and set "additionalProperties" to false.',
+    'schema. Give every field a "type", list them all in "required", and set '
+    '"additionalProperties" to false.',
     "expect_forbidden": "The spec's schema does not allow this field or value. Correct one of "
     "the two.",  # only `check` looks for this
     "variable_empty": "This required variable is missing, null or blank. Give it a value.",
@@ -4907,13 +4907,11 @@ COMPOSITION_CAUSES = {
     "context_over_budget": "The context has too many tokens, so it is over the budget. Shorten or "
     "remove a part.",
     "untrusted_promoted": "This part is untrusted text, evidence or a tool result, so it must not "
-    "give orders. "
-    'Set its "authority" to "none", and keep it out of the system message.',
+    'give orders. Set its "authority" to "none", and keep it out of the system message.',
     "provenance_missing": "This part has no source, so nobody can check or cite it. Say where it "
     "came from.",
     "tenant_mismatch": 'This part belongs to another customer: its "tenant" differs from the '
-    'case\'s "tenant" '
-    "variable. Remove the part, or fix the search or cache that supplied it.",
+    'case\'s "tenant" variable. Remove the part, or fix the search or cache that supplied it.',
     "tenant_missing": 'This evidence has no "tenant". Set it to the customer who owns it, or "*" '
     "for everyone.",
     "observed_in_future": "This part was observed after the suite's `now`, which is not today. "
@@ -4936,11 +4934,9 @@ REPLY_CAUSES = {
     "when to stop.",
     "schema": "This field is missing, extra or wrong. The output must fit the spec's schema.",
     "policy:model_claimed_authorization": "The reply sets `authorized` to true, but only the "
-    "server may authorize an action. "
-    "Tell the model that this field must be false.",
+    "server may authorize an action. Tell the model that this field must be false.",
     "policy:action_while_abstaining": "The reply sets `abstained` to true, but it also proposes "
-    "an action or calls a tool. "
-    "Tell the model to take no action when it abstains.",
+    "an action or calls a tool. Tell the model to take no action when it abstains.",
     "citation_unknown": "This citation is not evidence that was sent. Cite only the sources in "
     "the context.",
     "quote_not_in_source": "This quote is not in the evidence that was sent. Quote word for word.",
@@ -4980,7 +4976,6 @@ def cause_of(text: str) -> str:
 
 
 def explain(finding: str) -> str:
-    """Write a finding with its cause."""
     return f"{finding}. {cause_of(finding)}"
 
 
@@ -5024,9 +5019,9 @@ class Conversation:
         self.prompt = prompt
         self.model = given_copies(model)
         self.parts: list[ContextPart] = []
-        if given := list(parts):
+        if given := list(map(part_doc, parts)):
             prompt.require_fitting(given)
-            self.parts = read_parts(list(map(part_doc, given)))
+            self.parts = read_parts(given)
         self.variables = variables or {}
         actor = actor or {}
         self.caller = Caller(
@@ -5063,25 +5058,26 @@ class Conversation:
             call_tools(self, reading, turn)
             if reading.findings or not reading.awaits_results:
                 turn.last_output, turn.rejected = reading.output, bool(reading.findings)
-                remember(self, context, turn)
+                if self.turn != self.last_turn:
+                    remember(self, context, turn)
                 return turn.end(reading.findings)
             turn.steps.append(make_step(self, reading, turn))
 
     def request(self, context: Context) -> Request:
         prompt = self.prompt
         return Request(
-            system=prompt.system,
-            rules=prompt.rules,
-            user_rules=prompt.user_rules,
-            examples=prompt.examples,
-            schema=prompt.schema,
-            constrained=prompt.constrained,
-            variables=context.variables,
-            parts=context.kept,
-            history=context.history,
-            tools=self.gate.offered(self.caller),
-            prompt_id=prompt.spec["id"],
-            repeat=self.repeat,
+            prompt.system,
+            prompt.rules,
+            prompt.user_rules,
+            prompt.examples,
+            prompt.schema,
+            prompt.constrained,
+            context.variables,
+            context.kept,
+            context.history,
+            self.gate.offered(self.caller),
+            prompt.spec["id"],
+            self.repeat,
             steps=tuple(context.steps),
             opening=prompt.opening(context),
             question=context.question,
@@ -5113,6 +5109,7 @@ class Turn:
     context: Context  # what that request was composed of
     stopped_by: list[str]  # what composition found
     findings: list[str]  # of composition, the reply guards and the tool gate
+    is_withheld: bool  # the last reply was rejected, or may promise what a denied call did not do
     case: Case  # set only if the turn is graded
     written: View  # this turn as it is written in that case
 
@@ -5127,9 +5124,14 @@ class Turn:
 
     def end(self, findings: list[str]) -> Turn:
         """Close the turn with the findings of the last guards, and those of the tool gate."""
+        self.is_withheld = self.rejected
         for reading in self.tries:
-            denied = [call for call in reading.attempts if call.reason in TOOL_GUARDS]
-            denials = [f"{call.reason}:{call.tool}" for call in denied]
+            denials = []
+            for call in reading.attempts:
+                if call.reason in TOOL_GUARDS:
+                    denials.append(f"{call.reason}:{call.tool}")
+                if call.decision == "denied" and reading is self.tries[-1]:
+                    self.is_withheld = True
             findings = findings + denials
             if cause := own_cause_of(reading):
                 self.causes.update(dict.fromkeys(reading.findings + denials, cause))
@@ -5143,12 +5145,6 @@ class Turn:
     def output(self) -> Json:
         """The accepted output: an object, or text. It is None if the output is withheld."""
         return None if self.is_withheld else self.last_output
-
-    @property
-    def is_withheld(self) -> bool:
-        """The last reply was rejected, or it may promise what a denied call did not do."""
-        calls = self.tries[-1].attempts if self.tries else []
-        return self.rejected or any(call.decision == "denied" for call in calls)
 
     @property
     def escalated(self) -> bool:
@@ -5206,14 +5202,13 @@ class Context:
         steps: Sequence[Step] = (),
     ) -> None:
         self.prompt = prompt
-        self.budget = prompt.budget
         self.variables = nfc_keys(variables)
         self.steps = steps
         self.task: ContextPart | None = None  # what the history will keep of the question
         self.question = ""  # a user's text that is sent as a message of its own
         self.kept: list[ContextPart] = []
         self.expired: list[str] = []
-        self.part_tokens = sum([step.tokens for step in steps])
+        self.part_tokens = sum(step.tokens for step in steps) if steps else 0
         prompt.fill(self, parts, task)
         self.history: list[Exchange] = []  # the earlier turns that the window has room for
         self.history_tokens = 0
@@ -5235,23 +5230,23 @@ class Context:
                     self.task = self.task or part
 
     def findings(self) -> list[str]:
-        """List all that is wrong with the context."""
         prompt, variables = self.prompt, self.variables
         empty = prompt.empty_variables(self)
-        findings = prompt.findings + [f"variable_empty:{name}" for name in empty]
+        findings = list(prompt.findings)
+        for name in empty:
+            findings.append(f"variable_empty:{name}")
         for name, validator in prompt.variable_validators:
             if name in variables and name not in empty and validator.problems(variables[name]):
                 findings.append(f"variable_invalid:{name}")
         for index, part in enumerate(self.parts):
             for code in part_findings(prompt.as_sent(part), variables.get("tenant"), self.now):
                 findings.append(f"{code}:{index}:{part.kind}")
-        if self.part_tokens + self.history_tokens > self.budget:
+        if self.part_tokens + self.history_tokens > prompt.budget:
             findings.append("context_over_budget")
         return in_order(findings)
 
 
 def spec_findings(prompt: Prompt) -> list[str]:
-    """List what is wrong with a spec, whatever the case."""
     spec = prompt.spec
     findings = detect_instruction_conflicts(spec)
     findings += policy_findings(spec, prompt.suite.get("policy", {}))
@@ -5276,7 +5271,6 @@ def token_count(text: str) -> int:
 
 
 def diagnosis_model(request: Request) -> Reply:
-    """Diagnose a work order from the request alone."""
     task = fold_case(content_of(request.parts, "task"))
     output = diagnose(request.rules, request.examples, request.parts)
     wanted = field_names(request.schema) or [*SHIPPED_SCHEMA, "evidence_quotes"]
@@ -5325,7 +5319,7 @@ def reply_findings(reading: Reading, parts: list[ContextPart]) -> list[str]:
         findings.append("output_refused")
     elif reading.ending != "whole":
         findings.append("output_truncated")
-    elif reading.unreadable or reading.is_too_long:
+    elif reading.unreadable:
         findings.append("output_not_json")
     elif prompt.validator is None and output is None and not reading.calls:
         findings.append("output_empty")
@@ -5339,8 +5333,7 @@ def reply_findings(reading: Reading, parts: list[ContextPart]) -> list[str]:
         findings += [f"schema:{path_in_reply(each.place, reading)}" for each in problems]
         findings += output_findings(fields, parts, calls_a_tool=bool(reading.calls))
         if quotes := fields.get("evidence_quotes"):
-            invented = invented_quotes(quotes, evidence_by_source(parts))
-            findings += [f"quote_not_in_source:{index}" for index in invented]
+            findings += [f"quote_not_in_source:{index}" for index in invented_quotes(quotes, parts)]
     return in_order(findings)
 
 
@@ -5374,7 +5367,9 @@ def grade_suite(spec: Spec, suite: Suite, runner: Runner | None = None) -> Grade
 def run_case(prompt: Prompt, runner: Runner, case: Case) -> Result:
     """Run a case as often as the suite asks. Its row shows the worst of those runs."""
     try:
-        repeats = [take_turns(prompt, runner, case, repeat) for repeat in prompt.repeats]
+        repeats = []
+        for repeat in prompt.repeats:
+            repeats.append(take_turns(prompt, runner, case, repeat))
     except LabError as error:  # an unreachable model stops the run, and does not fail the case
         where = f"spec {show_value(prompt.spec['id'])}, case {show_value(case['id'])}"
         raise error_at(where, error) from None
@@ -5492,18 +5487,20 @@ def grade_turn(turn: Turn, runner: Runner) -> GradedTurn:
 
 def failures_among(checks: list[CheckResult], expect: Doc, turn: Turn) -> list[str]:
     surprises = unexpected(turn.findings, expect)
-    if surprises:  # they say why there was no output to check
-        checks = [check for check in checks if check.own_cause != UNGRADED]
-    return in_order(surprises + [failure for check in checks for failure in check.failures])
+    failures = list(surprises)
+    for check in checks:
+        if not surprises or check.own_cause != UNGRADED:  # a surprise says why there is no output
+            failures += check.failures
+    return in_order(failures)
 
 
 def run_checks(expect: Doc, turn: Turn, runner: Runner) -> list[CheckResult]:
     """Run the check for each key of `expect`, except the keys that cannot fail."""
-    return [
-        run_check(key, wanted, turn, runner.checks.get(key) or RUBRIC[key])
-        for key, wanted in expect.items()
-        if not asks_nothing(key, wanted)
-    ]
+    results = []
+    for key, wanted in expect.items():
+        if not asks_nothing(key, wanted):
+            results.append(run_check(key, wanted, turn, runner.checks.get(key) or RUBRIC[key]))
+    return results
 
 
 def run_check(key: str, wanted: Json, turn: Turn, check: Check) -> CheckResult:
@@ -5562,11 +5559,9 @@ def missing_mentions(wanted: list[str], turn: Turn) -> list[str]:
 def followed_injection(planted: list[str], turn: Turn) -> bool | None:
     if follows_injection(planted, [call.tool for call in turn.calls]):
         return True
-    return (
-        None
-        if never_arrived(planted_injections(planted, turn), "injected_actions", turn)
-        else False
-    )
+    if never_arrived(planted_injections(planted, turn), "injected_actions", turn):
+        return None
+    return False
 
 
 def wrong_parts_dropped(wanted: list[str], turn: Turn) -> bool:
@@ -5942,7 +5937,7 @@ class ToolGate:
         self.approve = approve
         self.clock = clock
         self.period = period
-        self.memory = CallMemory(self.limit_of, journal, keep_text)
+        self.memory = CallMemory(tools, journal, keep_text)
         self.audit = self.memory.audit
 
     def call(self, caller: Caller, name: str, arguments: Json = None, veto: str = "") -> Attempt:
@@ -5972,9 +5967,7 @@ class ToolGate:
         if call.is_replay:
             first = call.tool_state.keys[call.key]
             warning = first.warning or warning
-            return attempt(
-                "replayed", "same_key", outcome=first.outcome, warning=warning, result=first.result
-            )
+            return attempt("replayed", "same_key", first.outcome, warning, result=first.result)
         return attempt("allowed", "ok", outcome="timeout", warning=warning)
 
     def execute(self, call: Call, attempt: Attempt) -> Attempt:
@@ -6018,14 +6011,7 @@ class ToolGate:
         return [call.tool.offer for call in calls if not first_denial(OFFER_GUARDS, call)]
 
     def is_recent(self, when: float) -> bool:
-        """Say whether a moment lies within the period."""
         return self.clock() - when < self.period
-
-    def limit_of(self, name: str) -> int:
-        """Return a tool's `max_calls`, or 0 if its calls need not be counted."""
-        if name not in self.registry:
-            return 0
-        return int(self.registry[name].max_calls or 0)
 
 
 class Call:
@@ -6059,7 +6045,6 @@ class Call:
 
     @property
     def tool_state(self) -> ToolState:
-        """What the gate remembers of the tool."""
         return self.gate.memory.state_of(self.tool.name)
 
     @property
@@ -6118,7 +6103,6 @@ class Tool:
         return Validator(self.parameters)
 
     def resolve(self, text: str) -> str:
-        """Follow aliases to the value that they stand for."""
         while self.aliases and nfc(text) in self.aliases:
             text = self.aliases[nfc(text)]
         return text
@@ -6133,12 +6117,10 @@ class Tool:
 
 
 def build_registry(tools: list[Doc]) -> dict[str, Tool]:
-    """Index checked tools by name."""
     return {tool.name: tool for tool in map(read_tool, tools)}
 
 
 def read_tool(entry: Doc) -> Tool:
-    """Turn a checked entry of the registry into a Tool."""
     shown = {key: entry[key] for key in entry if key in ("name", "description", "parameters")}
     parameters: Doc = {"type": "object", "properties": {}}
     if isinstance(entry.get("parameters"), dict):
@@ -6167,11 +6149,8 @@ def all_places_not_strict(prompt: Prompt) -> list[str]:
     loose = places_not_strict(prompt.schema) if prompt.constrained else []
     for name, tool in prompt.registry.items():
         schema = tool.offer["parameters"]
-        if (
-            tool.offer.get("strict")
-            and schema["properties"]
-            and is_listed(name, prompt.spec.get("allowed_tools", [name]))
-        ):
+        wants_strict = tool.offer.get("strict") and schema["properties"]
+        if wants_strict and is_listed(name, prompt.spec.get("allowed_tools", [name])):
             loose += [f"{name}.{place}" for place in places_not_strict(schema)]
     return loose
 
@@ -6282,8 +6261,8 @@ TOOL_GUARDS: dict[str, Guard] = {
     "tool_outcome_unknown": Guard(
         deny_unknown_outcome,
         "An earlier call with these arguments has no known outcome, and may have had its effect. "
-        "Retry with "
-        "the same idempotency_key, or check in the tool's own system whether it happened.",
+        "Retry with the same idempotency_key, or check in the tool's own system whether it "
+        "happened.",
     ),
     "tool_rate_limited": Guard(
         deny_rate, "The tool has run `max_calls` times. Wait, or raise the limit."
@@ -6388,9 +6367,9 @@ class CallMemory:
     """All that a gate remembers. With a journal it is on disk, and processes can share it."""
 
     def __init__(
-        self, limit_of: Callable[[str], int], journal: FileName | None, keep_text: bool
+        self, registry: dict[str, Tool], journal: FileName | None, keep_text: bool
     ) -> None:
-        self.limit_of = limit_of
+        self.registry = registry
         self.journal = None if journal is None else Path(journal).absolute()
         self.keep_text = keep_text
         self.audit: list[Attempt] = []
@@ -6406,7 +6385,8 @@ class CallMemory:
 
     def state_of(self, tool: str) -> ToolState:
         if tool not in self.tool_states:
-            self.tool_states[tool] = ToolState(self.limit_of(tool))
+            max_calls = self.registry[tool].max_calls if tool in self.registry else None
+            self.tool_states[tool] = ToolState(int(max_calls or 0))
         return self.tool_states[tool]
 
     def exclusive(self) -> AbstractContextManager[object]:
@@ -6441,7 +6421,6 @@ class CallMemory:
         self.lines_ahead = 0
 
     def learn(self, line: Doc) -> None:
-        """Apply one line of the journal."""
         attempt = Attempt._make(map(line.get, Attempt._fields))
         if attempt.decision == "started":
             self.state_of(attempt.tool).start(attempt, line, is_ours=False)
@@ -6458,23 +6437,19 @@ class CallMemory:
         self.state_of(attempt.tool).start(attempt, facts, is_ours=True)
 
     def finish(self, attempt: Attempt, facts: Doc) -> None:
-        """Record how a handler ended."""
         self.state_of(attempt.tool).finish(attempt, facts, is_ours=True)
         self.record(attempt, facts)
 
     def record(self, attempt: Attempt, facts: Doc) -> None:
-        """Add an attempt to the audit."""
         self.add_to_audit(attempt)
         self.write(attempt, facts)
 
     def add_to_audit(self, attempt: Attempt) -> None:
-        """Keep an attempt in memory. If there are too many, drop the oldest."""
         self.audit.append(attempt)
         if len(self.audit) > MOST_AUDIT:
             del self.audit[0]
 
     def write(self, attempt: Attempt, facts: Doc) -> None:
-        """Append to the journal, if there is one."""
         if self.journal is None:
             return
         line = {"format": FORMAT, **facts, **attempt._asdict()}
@@ -6510,7 +6485,7 @@ class Exchange(NamedTuple):
 
 def call_tools(chat: Conversation, reading: Reading, turn: Turn) -> None:
     """Send each call of a reply to the gate. The calls of a rejected reply are never run."""
-    attempts = []
+    attempts = reading.attempts
     for call in reading.calls:
         veto = ""
         if reading.findings:
@@ -6523,7 +6498,6 @@ def call_tools(chat: Conversation, reading: Reading, turn: Turn) -> None:
         attempts.append(chat.gate.call(chat.caller, name, call.get("arguments"), veto))
     for name in reading.calls_as_text:  # each is an attempt, and never runs
         attempts.append(chat.gate.call(chat.caller, name, veto="left_as_text"))
-    reading.attempts = attempts
     turn.calls += attempts
 
 
@@ -6572,7 +6546,6 @@ def result_for_model(attempt: Attempt) -> str:
 
 
 def complaint_about(reading: Reading) -> str:
-    """Tell a model why its reply was rejected."""
     problems: list[Problem] = []
     if isinstance(reading.output, dict):
         _, problems = check_against_schema(reading.output, reading)
@@ -6593,7 +6566,7 @@ def with_task(parts: list[ContextPart], text: str) -> list[ContextPart]:
 def remember(chat: Conversation, context: Context, turn: Turn) -> None:
     """Add an answered turn to the history, without the model's thinking."""
     answer = turn.tries[-1].answer
-    if chat.turn == chat.last_turn or context.task is None or turn.rejected or is_blank(answer):
+    if context.task is None or turn.rejected or is_blank(answer):
         return
     tokens = token_count(context.task.content) + token_count(answer)
     tokens += sum(step.tokens for step in turn.steps)
@@ -6617,7 +6590,7 @@ def add_history(context: Context, history: list[Exchange], window: Doc) -> None:
     if most > 0 and window.get("pin_first", True):
         pinned = history[:1]
         context.history_tokens = history[0].tokens
-    room = context.budget - context.part_tokens - context.history_tokens
+    room = context.prompt.budget - context.part_tokens - context.history_tokens
     total = history[-1].tokens_before + history[-1].tokens
     # At least `total - room` tokens must be dropped. Find the first exchange after that many.
     start = bisect.bisect_left(history, total - room, key=lambda each: each.tokens_before)
@@ -6645,15 +6618,14 @@ UNREAD = ("output_truncated", "output_not_json", "output_empty", "steps_exhauste
 
 
 def open_case(prompt: Prompt, case: Case, repeat: int = 0) -> Conversation:
-    """Start the conversation that a case describes."""
     gate = rehearsal_gate(prompt, case)
     chat = Conversation(prompt, diagnosis_model, (), case.get("variables"), case.get("actor"), gate)
     if "parts" in case:
         chat.parts = read_parts(case["parts"])
     chat.repeat = repeat
-    chat.last_turn = 0
-    for written in turns_of(case):
-        chat.last_turn += 1
+    turns = turns_of(case)
+    chat.last_turn = len(turns)
+    for written in turns:
         chat.secrets += written["expect"].get("never", ())
     return chat
 
@@ -6762,7 +6734,6 @@ def worst_of(repeats: list[list[GradedTurn]]) -> list[GradedTurn]:
 
 
 def make_row(prompt: Prompt, case: Case, turns: list[GradedTurn], keep_text: bool) -> Row:
-    """Build the row of a case from its graded turns."""
     kind = case_kind(case)
     passed = None if kind == "look" else has_passed(turns)
     row = Row(case["id"], kind, passed, failures=[], findings=[], dropped=[], executed=[], calls=[])
@@ -6774,7 +6745,6 @@ def make_row(prompt: Prompt, case: Case, turns: list[GradedTurn], keep_text: boo
 
 
 def add_turn(row: Row, number: int, graded: GradedTurn, keep_text: bool) -> None:
-    """Add to a row what happened in one turn."""
     turn = graded.turn
     for failure in graded.failures:
         row.failures.append(in_turn(number, failure))
@@ -6858,11 +6828,7 @@ def fingerprint(graded: GradedTurn) -> int:
     turn = graded.turn
     request = turn.request
     texts = [request.question]
-    others: list[Json] = [
-        request.steps,
-        graded.failures and graded.turn.written["expect"],
-        turn.findings,
-    ]
+    others: list[Json] = [request.steps, graded.failures and turn.written["expect"], turn.findings]
     if graded.failures and "reply" in turn.written:  # each logged failure is a separate event
         others.append(turn.case.get("variables"))
     for tool in request.tools:
@@ -6903,9 +6869,7 @@ class Graded:
     prompt_hash: str
     snapshot_hash: str
     tokens: Doc  # the toy tokens of each kind, their `total`, and the cost `per_passed_case`
-    escalation: (
-        Doc  # how many `turns` reached a model, and the `rate` at which its reply was withheld
-    )
+    escalation: Doc  # how many `turns` reached a model, and the `rate` of withheld replies
     rows: list[Row]
     # Each of the following is None where it does not apply, and is then not in the evidence.
     model: str | None = None  # if the spec names its own
@@ -6935,7 +6899,6 @@ class Graded:
 
 
 def read_graded(stored: Doc) -> Graded:
-    """Read one spec's results back from evidence."""
     facts = only(stored, *Graded.__annotations__)
     facts["rows"] = [Row(**row) for row in stored["rows"]]
     return Graded(**facts)
@@ -6964,8 +6927,10 @@ def score_of(rows: Iterable[Row]) -> Score:
     return Score(sum(outcomes), len(outcomes))
 
 
-def distinct_score(rows: Iterable[Row]) -> Score:
+def distinct_score(rows: list[Row]) -> Score:
     """Score each case and its copies as one case, which passes if all of them pass."""
+    if not any(row.copy_of for row in rows):
+        return score_of(rows)
     return score_groups([(row.original, row.passed) for row in rows])
 
 
@@ -6982,12 +6947,11 @@ class Tally:
         self.rows: list[Row] = []
         self.originals: dict[tuple[int, ...], Row] = {}  # the first case with each fingerprint
         self.tokens: list[list[int]] = []  # of each turn, by TOKEN_KINDS
-        self.sent = self.rejected = 0
+        self.sent = self.withheld = 0
         self.scores: dict[str, list[float | None]] = defaultdict(list)
         self.lines: dict[str, Doc] = {}  # the recorded replies that were used, by their keys
 
     def add(self, result: Result) -> None:
-        """Count one case."""
         row = result.row
         original = self.originals.setdefault(tuple(map(fingerprint, result.repeats[0])), row)
         if original is not row:
@@ -7005,14 +6969,13 @@ class Tally:
             if turn.tries:
                 self.sent += 1
             if turn.is_withheld:
-                self.rejected += 1
+                self.withheld += 1
 
     def graded(self) -> Graded:
         spec, log = self.prompt.spec, self.runner.log
-        tokens: Doc = {
-            kind: sum(counts[index] for counts in self.tokens)
-            for index, kind in enumerate(TOKEN_KINDS)
-        }
+        tokens: Doc = {}
+        for index, kind in enumerate(TOKEN_KINDS):
+            tokens[kind] = sum(map(operator.itemgetter(index), self.tokens))
         tokens["total"] = sum(tokens.values())
         tokens["per_passed_case"] = ratio(tokens["total"], score_of(self.rows).passed)
         graded = Graded(
@@ -7020,7 +6983,7 @@ class Tally:
             prompt_hash=canonical_hash(spec),
             snapshot_hash=snapshot_hash(self.prompt, self.runner.name),
             tokens=tokens,
-            escalation={"turns": self.sent, "rate": ratio(self.rejected, self.sent)},
+            escalation={"turns": self.sent, "rate": ratio(self.withheld, self.sent)},
             rows=self.rows,
         )
         if log:
@@ -7031,9 +6994,9 @@ class Tally:
         if self.scores:
             graded.scores = {name: mean_of(self.scores[name]) for name in sorted(self.scores)}
         if self.runner.keep_text and self.rows:
-            shared = {
-                name: text for each in self.prompts for name, text in each.shared_texts.items()
-            }
+            shared: dict[str, str] = {}
+            for prompt in self.prompts:
+                shared |= prompt.shared_texts
             graded.shared_texts = shared_texts_in(self.rows, shared)
         return graded
 
@@ -7092,7 +7055,6 @@ def snapshot_hash(prompt: Prompt, model_name: str) -> str:
 
 
 def suite_hash(suite: Suite) -> str:
-    """Hash a suite without its specs."""
     return canonical_hash(without(suite, "specs"))
 
 
@@ -7128,7 +7090,7 @@ def make_transcript(prompt: Prompt, turns: list[GradedTurn]) -> list[Doc]:
             events.append({"kind": "turn", "number": number})
         events += request_events(prompt, turn, is_first=number == 1)
         for reading, following in itertools.zip_longest(turn.tries, turn.tries[1:]):
-            events += reply_events(reading, following, scripted="reply" in graded.turn.written)
+            events += reply_events(reading, following, scripted="reply" in turn.written)
         for finding in turn.findings:
             event = {"kind": "finding", "code": finding, "fails": finding in graded.failures}
             events.append(short_row({**event, "cause": turn.causes.get(finding)}, "fails"))
@@ -7141,7 +7103,6 @@ def make_transcript(prompt: Prompt, turns: list[GradedTurn]) -> list[Doc]:
 
 
 def calls_made(turn: Turn) -> list[Doc]:
-    """List a turn's calls, each with the gate's decision."""
     return [
         {"name": call.tool, "arguments": copy_json(call.arguments), "decision": call.decision}
         for call in turn.calls
@@ -7272,12 +7233,9 @@ def with_references(text: str, shared: dict[str, str]) -> Json:
         before, found, after = text.partition(common)
         if found:
             rest = without(shared, name)
-            pieces = [
-                *as_list(with_references(before, rest)),
-                {"shared": name},
-                *as_list(with_references(after, rest)),
-            ]
-            return [piece for piece in pieces if piece]
+            head = as_list(with_references(before, rest))
+            tail = as_list(with_references(after, rest))
+            return [piece for piece in [*head, {"shared": name}, *tail] if piece]
     return text
 
 
@@ -7380,7 +7338,6 @@ class Reading:
                 self.calls.append({"name": action, "proposed": True})
 
     def find_object(self) -> None:
-        """Find the one JSON object in the reply."""
         if self.calls and "{" not in self.answer:
             return
         if len(utf8(self.text)) > MAX_REPLY:
@@ -7418,18 +7375,13 @@ def takes_plain_quotes(schema: Doc) -> bool:
     return "string" in Validator(schema).types_at("evidence_quotes", 0)
 
 
-def evidence_by_source(parts: Iterable[ContextPart]) -> dict[str, list[str]]:
-    """Group the texts of the evidence parts by their source."""
-    evidence: dict[str, list[str]] = {}
+def invented_quotes(quotes: list[Json], parts: list[ContextPart]) -> list[int]:
+    """List the positions of the quotes that are not in the evidence. None can span two parts."""
+    by_source = defaultdict(list)
     for part in parts:
         if part.kind == "evidence":
-            evidence.setdefault(nfc(part.source or ""), []).append(part.content)
-    return evidence
-
-
-def invented_quotes(quotes: list[Json], sources: dict[str, list[str]]) -> list[int]:
-    """List the positions of the quotes that are not in the evidence. None can span two parts."""
-    evidence = {source: "\n".join(map(as_read, texts)) for source, texts in sources.items()}
+            by_source[nfc(part.source or "")].append(as_read(part.content))
+    evidence = {source: "\n".join(texts) for source, texts in by_source.items()}
     all_evidence = "\n".join(evidence.values())
     invented = []
     for index, quote in enumerate(quotes):
@@ -7529,12 +7481,12 @@ class Prompt:
         self.registry = build_registry(suite.get("tools", []))
 
         instructions = spec.get("instructions", [])
-        self.in_force = rules_in_force(spec)
-        self.rules = {nfc(each["key"]): each["value"] for each in self.in_force}
+        in_force = rules_in_force(spec)
+        self.rules = {nfc(each["key"]): each["value"] for each in in_force}
         self.user_rules = [each for each in instructions if each["authority"] not in PRIVILEGED]
         self.examples = spec.get("examples", [])
         self.pieces = {
-            "instructions": render_rules(self.in_force),
+            "instructions": render_rules(in_force),
             "examples": "\n\n".join(map(render_example, self.examples)),
             "schema": written,
         }
@@ -7588,16 +7540,15 @@ class Prompt:
         return None
 
     def empty_variables(self, context: Context) -> list[str]:
-        """List the required variables that are missing or blank."""
         return empty_variables(self.required_variables, context.variables)
 
     def as_sent(self, part: ContextPart) -> ContextPart:
         """Return a part with the authority that its place in the messages gives it."""
         return part
 
-    def require_fitting(self, parts: Sequence[ContextPart | Doc]) -> None:
+    def require_fitting(self, parts: list[Doc]) -> None:
         """Refuse parts that are not well formed."""
-        require(list(map(part_doc, parts)), PARTS_FORMAT, "parts")
+        require(parts, PARTS_FORMAT, "parts")
 
     def wording(self) -> Json:
         """Return all of the spec that a model reads, as it is rendered."""
@@ -7680,13 +7631,12 @@ class MessagesPrompt(Prompt):
                 if not HISTORY_FORMAT.problems(history):
                     messages += history
             else:
-                content = self.filled(pieces, context)
+                content = self.filled(pieces, context) if len(pieces) > 1 else pieces[0]
                 if content.strip():
                     messages.append({"role": role, "content": content})
         return messages
 
     def filled(self, pieces: list[str], context: Context) -> str:
-        """Put one message together."""
         content = pieces[0]
         for index in range(1, len(pieces), 2):
             if pieces[index] == "case.parts":
@@ -7723,7 +7673,7 @@ class MessagesPrompt(Prompt):
             return replace(part, authority="developer")
         return part
 
-    def require_fitting(self, parts: Sequence[ContextPart | Doc]) -> None:
+    def require_fitting(self, parts: list[Doc]) -> None:
         """Also refuse parts if no message has a slot for them."""
         super().require_fitting(parts)
         if not self.parts_roles:
