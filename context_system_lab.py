@@ -13495,7 +13495,6 @@ class Search:
         self.room = MAX_UNZIPPED
 
     def in_path(self, path: Path, steps: list[str]) -> Iterator[Found]:
-        """Search a file or a folder on the disk."""
         if not path.is_dir():
             if path.is_file():
                 yield from self.in_file([str(path)], steps, path.stat().st_size)
@@ -13641,7 +13640,6 @@ class Submission:
 
 
 def blank_submission(found: Found, note: str, verdict: str = "unreadable") -> Submission:
-    """Make a gradebook row that has a verdict and a note, but no grades."""
     row: Doc = dict.fromkeys(GRADEBOOK_KEYS, "")
     row.update(file=found.file, verdict=verdict, note=note, same_work_as=[])
     row["feedback"] = f"{FEEDBACK.get(verdict, '')} {HAND_IN_AGAIN}"
@@ -13649,7 +13647,6 @@ def blank_submission(found: Found, note: str, verdict: str = "unreadable") -> Su
 
 
 def examine(found: Found, inputs: Inputs) -> Submission:
-    """Verify one file, and fill in its row of the gradebook."""
     if found.kind == "script":
         return examine_script(found)
     verdict, given = verify_file(found, inputs)
@@ -14228,7 +14225,7 @@ def what_counts(own: list[Submission], files: list[Found]) -> Submission:
             each.found.kind == "script",
         ),
     )
-    hand_ins = [each for each in own if each.found.kind not in ("script", "other")]
+    hand_ins = [each for each in own if each.found.kind != "script"]
     if len(hand_ins) > 1:
         add_note(best, f"the best of {len(hand_ins)} hand-ins")
     for each in own:
@@ -14340,9 +14337,6 @@ ADVICE_START = r"(?<=\.) (?=(?:Add|Check|Fix|If|List|Make|Mend|Remove|See|To|Use
 INTERVAL_HEADING = "likely rate (95%)"
 HEADINGS = {  # for the keys that would not be clear as headings
     "95%_interval": INTERVAL_HEADING,
-    "findings": "guards that objected",
-    "dropped": "left out of the context",
-    "executed": "tools that ran",
     "sign_test": "could it be chance?",
     "token_change": "change in toy tokens (words and punctuation)",
     "token_growth": "growth in toy tokens",
@@ -14353,18 +14347,8 @@ HEADINGS = {  # for the keys that would not be clear as headings
     "residual_risk": "the risk that remains",
 }
 
-# Where a table is shown: how much of it in the terminal, and how on the page.
+# Where a table is shown. "Folded" is on the page. "In short" is folded, and cut in the terminal.
 Shown = Literal["everywhere", "terminal", "page", "folded", "terminal and folded", "in short"]
-PLACEMENTS: dict[
-    Shown, tuple[Literal["all", "first rows", None], Literal["open", "folded", None]]
-] = {
-    "everywhere": ("all", "open"),
-    "terminal": ("all", None),
-    "page": (None, "open"),
-    "folded": (None, "folded"),
-    "terminal and folded": ("all", "folded"),
-    "in short": ("first rows", "folded"),
-}
 
 
 class Gauge(NamedTuple):
@@ -14447,7 +14431,6 @@ class Results:
 
 
 def make_report(evidence: Doc) -> Report:
-    """Turn the evidence of any command into its report."""
     command = evidence["command"]
     if command == "prove":
         return course_report(evidence)
@@ -14628,7 +14611,6 @@ def usage_sentence(results: Results) -> str:
 
 
 def plural(count: int, noun: str) -> str:
-    """Write a count with its noun."""
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
@@ -14656,17 +14638,12 @@ def run_sections(results: Results) -> Sections:
         yield lines_table("Diff", evidence["release"]["diff"])
     yield requirements_table(evidence["requirements"])
 
-    by_tag = [
-        [
-            each["tag"],
-            describe_score(Score(each["passed"], each["total"])),
-            interval_gauge(each["interval"]),
-        ]
-        for each in evidence.get("by_tag", [])
-    ]
-    yield Table(
-        "Pass rate by tag, worst first", ["tag", "passed", INTERVAL_HEADING], by_tag, "in short"
-    )
+    by_tag = []
+    for each in evidence.get("by_tag", []):
+        passed = describe_score(Score(each["passed"], each["total"]))
+        by_tag.append([each["tag"], passed, interval_gauge(each["interval"])])
+    head = ["tag", "passed", INTERVAL_HEADING]
+    yield Table("Pass rate by tag, worst first", head, by_tag, "in short")
     unneeded = (
         "no case broke: either the suite does not test this text, or the prompt does not need it"
     )
@@ -14679,13 +14656,11 @@ def run_sections(results: Results) -> Sections:
 
 
 def grid_of(results: Results, is_folded: bool = False) -> Grid:
-    """Show every case under every spec."""
     columns = {spec_label(name, graded): graded.rows for name, graded in results.evals.items()}
     return Grid("Cases", columns, results.shared, broke=results.broke, is_folded=is_folded)
 
 
 def spec_label(name: str, graded: Graded) -> str:
-    """Name a spec, with its model if it has one of its own."""
     return f"{name} on {graded.model}" if graded.model else name
 
 
@@ -14755,11 +14730,7 @@ def specs_table(evals: Evals, gate: ReleaseGate) -> Table:
     rows = []
     for name, graded in evals.items():
         usage = graded.usage or {}
-        row: Doc = {
-            "spec": spec_label(name, graded),
-            "passed": describe_passes(graded.rows),
-            INTERVAL_HEADING: scores_gauge(graded, gate["pass_rate"]),
-        }
+        row: Doc = {"spec": spec_label(name, graded), **score_cells(graded, gate["pass_rate"])}
         if usage.get("prompt_tokens"):
             row["tokens in"], row["tokens out"] = usage["prompt_tokens"], usage["completion_tokens"]
         else:
@@ -14788,7 +14759,6 @@ def calls_table(graded: Graded) -> Table:
 
 
 def requirements_table(requirements: list[Doc]) -> Table:
-    """Show each requirement's verdict."""
     rows = [
         each | {"95%_interval": interval_gauge(each["interval"], each["min_pass_rate"])}
         for each in requirements
@@ -14889,14 +14859,10 @@ CAMPAIGN_TERMS = [
 def campaign_sections(results: Results) -> Sections:
     """Show each goal and each requirement. The cases and the method are folded below them."""
     evidence = results.evidence
-    goals = [
-        {
-            "goal": goal,
-            **counts,
-            "resisted,_by_technique": interval_gauge(counts["template_interval"]),
-        }
-        for goal, counts in evidence.get("attacks", {}).items()
-    ]
+    goals = []
+    for goal, counts in evidence.get("attacks", {}).items():
+        resisted = interval_gauge(counts["template_interval"])
+        goals.append({"goal": goal, **counts, "resisted,_by_technique": resisted})
     keys = "goal sent unscored landed in_other_attacks still_useful resisted,_by_technique"
     yield keys_table("Attacks for each goal", goals, keys)
     landed = [
@@ -15041,10 +15007,7 @@ def rewording_sections(results: Results) -> Sections:
     spread = evidence["spread"]
     for end, diff in evidence["diffs"].items() if spread["gap"] else []:
         yield lines_table(f"The {end}, {spread[end]}", diff or ["It is the prompt as written."])
-    rows = [
-        [name, describe_passes(each.rows), scores_gauge(each)]
-        for name, each in results.evals.items()
-    ]
+    rows = [[name, *score_cells(each).values()] for name, each in results.evals.items()]
     yield Table(
         "Each wording, starting with your own", ["wording", "passed", INTERVAL_HEADING], rows
     )
@@ -15058,29 +15021,23 @@ def rewording_sections(results: Results) -> Sections:
     yield grid_of(results, is_folded=True)
 
 
-def describe_passes(rows: list[Row]) -> str:
-    """Write a count of passes with its rate, copies counted once."""
-    once = distinct_score(rows)
-    copies = score_of(rows).total - once.total
-    return describe_score(once) + (f", not counting {copies} copies" if copies else "")
+def score_cells(graded: Graded, threshold: float | None = None) -> Doc:
+    """Show a spec's passes and the interval of their rate, with copies counted once."""
+    once = distinct_score(graded.rows)
+    copies = graded.score.total - once.total
+    passed = describe_score(once) + (f", not counting {copies} copies" if copies else "")
+    return {"passed": passed, INTERVAL_HEADING: interval_gauge(once.interval, threshold)}
 
 
 def describe_score(score: Score) -> str:
     return f"{score.passed}/{score.total} ({percent(score.pass_rate)})"
 
 
-def scores_gauge(graded: Graded, threshold: float | None = None) -> Gauge | None:
-    """Show the interval of a pass rate, copies counted once."""
-    return interval_gauge(distinct_score(graded.rows).interval, threshold)
-
-
 def heading_for(key: str) -> str:
-    """Write a key as a heading."""
     return HEADINGS.get(key, key.replace("_", " "))
 
 
 def interval_gauge(interval: list[float] | None, threshold: float | None = None) -> Gauge | None:
-    """Show a pass rate's interval, against its threshold if it has one."""
     if not interval:
         return None
     low, high = interval
@@ -15089,20 +15046,8 @@ def interval_gauge(interval: list[float] | None, threshold: float | None = None)
     return Gauge("{}% to {}%".format(*outward), low, high, threshold)
 
 
-def bars_table(title: str, counts: Doc, shown: Shown = "folded") -> Table:
-    """Show counts as bars."""
-    rows = [(name, count_gauge(count, counts.values())) for name, count in counts.items()]
-    return Table(title, (), rows, shown)
-
-
-def count_gauge(count: int, among: Iterable[int]) -> Gauge:
-    """Draw a count as a bar, on the scale of the largest."""
-    return Gauge(str(count), 0, count / max([1, *among]))
-
-
-def keys_table(title: str, docs: Iterable[View], keys: str, shown: Shown = "everywhere") -> Table:
+def keys_table(title: str, docs: Sequence[View], keys: str, shown: Shown = "everywhere") -> Table:
     """Show a row for each object and a column for each key. An empty column is left out."""
-    docs = list(docs)
     used = [key for key in keys.split() if any(doc.get(key) not in (None, []) for doc in docs)]
     return Table(
         title, list(map(heading_for, used)), [list(map(doc.get, used)) for doc in docs], shown
@@ -15110,12 +15055,10 @@ def keys_table(title: str, docs: Iterable[View], keys: str, shown: Shown = "ever
 
 
 def facts_table(title: str, doc: Doc, shown: Shown = "everywhere") -> Table:
-    """Show every key of one object."""
     return Table(title, (), [(heading_for(key), value) for key, value in doc.items()], shown)
 
 
 def lines_table(title: str, lines: Iterable[str], shown: Shown = "everywhere") -> Table:
-    """Show lines of text."""
     return Table(title, (), [[line] for line in lines], shown)
 
 
@@ -15137,7 +15080,6 @@ EXERCISE_HEADINGS = ("exercise", "in the script", "status", "result, or next ste
 
 
 def course_report(evidence: Doc) -> Report:
-    """Turn the evidence of `prove` into its report."""
     work = evidence["work"]
     result = "The lab works as the course says. V1 and V3 are meant to fail."
     if not evidence["approved"]:
@@ -15282,8 +15224,6 @@ def course_sections(evidence: Doc) -> Sections:
     yield from work_grids(evidence)
     if evidence["evals"]:
         yield experiments_grid()
-        title = "The lab's negative cases: bad inputs that its guards must catch"
-        yield keys_table(title, evidence["negatives"], "claim passed findings", "folded")
     matrix = [
         [row["dimension"], row["verdict"], f"{sum(row['claims'].values())}/{len(row['claims'])}"]
         for row in evidence["matrix"]
@@ -15343,17 +15283,10 @@ def story_sections(evidence: Doc) -> Sections:
     suite, canary, rollback = evidence["suite"], evidence["canary"], evidence["rollback"]
     parts = read_parts(evidence["good_context"]["parts"])
     counts = evidence["context_panel"]["tokens_by_part"].values()
-    rows = [
-        [
-            part.kind,
-            part.authority,
-            part.trust,
-            part.source,
-            part.content,
-            count_gauge(count, counts),
-        ]
-        for part, count in zip(parts, counts, strict=True)
-    ]
+    rows = []
+    for part, count in zip(parts, counts, strict=True):
+        bar = Gauge(str(count), 0, count / max(1, *counts))
+        rows.append([part.kind, part.authority, part.trust, part.source, part.content, bar])
     head = ["part", "authority", "trust", "source", "content", "tokens"]
     yield Table("1. The context and its tokens", head, rows, "page")
 
@@ -15410,7 +15343,6 @@ def work_grids(evidence: Doc) -> Iterator[Grid]:
 
 
 def experiments_grid() -> Grid:
-    """Show the course's four experiments by name."""
     suites = {each.suite["cases"][0]["id"]: each.suite for each in negative_cases()}
     rows: list[Row] = []
     shared: dict[str, str] = {}
@@ -15462,7 +15394,6 @@ def paragraphs_of(row: Row) -> Iterator[Paragraph]:
 
 
 def reply_paragraph(event: Doc) -> Paragraph:
-    """Describe a reply, and how it ended if it is incomplete."""
     label = "scripted reply" if "scripted" in event else "reply"
     if ending_of(event["stop_reason"]) != "whole":
         label += f", which stopped with {to_json(event['stop_reason'])}"
@@ -15472,7 +15403,6 @@ def reply_paragraph(event: Doc) -> Paragraph:
 
 
 def call_paragraph(event: Doc) -> Paragraph:
-    """Describe a tool call: its arguments, the gate's decision, and the result."""
     reason = event["reason"]
     lines = [f"arguments: {as_text(event['arguments'])}"] if "arguments" in event else []
     label = f"call to {event['tool']}: {event['decision']}"
@@ -15500,7 +15430,6 @@ def finding_paragraph(event: Doc) -> Paragraph:
 
 
 def check_paragraph(event: Doc) -> Paragraph:
-    """Describe a check: what it expected, what it got, and what that means."""
     failures = event["failures"]
     wanted, wrong = words_for(event["check"])
     lines = [f"{wanted}: {to_json(event['expected'])}"]
@@ -15543,7 +15472,6 @@ EVENT_PARAGRAPHS: dict[str, Callable[[Doc], Paragraph]] = {
 
 
 def outcome_of(row: Row) -> str:
-    """Say in a word or two how a case went."""
     outcome = {True: "pass", False: "FAIL", None: "not scored"}[row.passed]
     return f"{outcome} (model-judged)" if row.judged else outcome
 
@@ -15589,7 +15517,7 @@ body {
   display: flex; flex-wrap: wrap; column-gap: .8rem;
 }
 body > * { flex: 1 1 auto; min-width: 0; max-width: 100% }
-header, .wide, .narrow, .fold, .whole { flex-basis: 100% }
+header, .wide, .narrow, .fold { flex-basis: 100% }
 h1 { font-size: 1.35rem; margin: 0 }
 h2 { font-size: 1.05rem; margin: 0 0 .5rem; break-after: avoid }
 p, ul { margin: .35rem 0 }
@@ -15738,12 +15666,10 @@ def render_html(report: Report) -> str:
             else:
                 page.append(written)
             shared.update(section.shared_texts)
-            continue
-        _, place = PLACEMENTS[section.shown]
-        if section.rows and place == "open":
-            heading = f"<h2>{markup(section.title)}</h2>" if section.title else ""
+        elif section.rows and section.shown in ("everywhere", "page"):
+            heading = f"<h2>{markup(section.title)}</h2>"
             page += [f"<section>{heading}", *html_table(section), "</section>"]
-        elif section.rows and place == "folded":
+        elif section.rows and section.shown != "terminal":
             folded.append(html_fold(section.title, "\n".join(html_table(section))))
     long_texts = [
         f'<div class="event sent" id="text-{name}"><pre>\n{markup_lines(text)}</pre></div>'
@@ -15772,7 +15698,6 @@ def html_header(report: Report) -> Iterator[str]:
 
 
 def html_fold(title: str, body: str) -> str:
-    """Write a section that a reader has to open."""
     return f'<details class="fold"><summary>{markup(title)}</summary>\n{body}\n</details>'
 
 
@@ -15780,8 +15705,7 @@ def html_grid(grid: Grid, number: int) -> Iterator[str]:
     """Write cases against specs. The last spec's failures come first, and then other changes."""
     cases = list(zip(*grid.columns.values(), strict=True))
     if not grid.keeps_order:
-        broke = set(grid.broke)
-        cases.sort(key=lambda rows: (rows[0].case in broke, *case_priority(rows)), reverse=True)
+        cases.sort(key=partial(case_priority, set(grid.broke)), reverse=True)
     entries: list[str] = []
     size = 0
     while len(entries) < min(len(cases), MOST_CASES) and size < GRID_SIZE:
@@ -15806,19 +15730,16 @@ def html_grid(grid: Grid, number: int) -> Iterator[str]:
     yield "</section>"
 
 
-def case_priority(rows: Sequence[Row]) -> tuple[bool, ...]:
+def case_priority(broke: set[str], rows: Sequence[Row]) -> tuple[bool, ...]:
     """Rank a case. What the last spec broke comes first, and what every spec passes comes last."""
+    if all(row.passed for row in rows):
+        return ()
     last, *earlier = (bool(row.failures) for row in reversed(rows))
-    return (
-        last,
-        len({(row.passed, *row.failures) for row in rows}) > 1,
-        *earlier,
-        rows[-1].passed is None,
-    )
+    specs_differ = len({(row.passed, *row.failures) for row in rows}) > 1
+    return rows[0].case in broke, last, specs_differ, *earlier, rows[-1].passed is None
 
 
 def has_failed(rows: Sequence[Row]) -> bool:
-    """Say whether a case failed under any spec."""
     return any(row.failures for row in rows)
 
 
@@ -15834,11 +15755,11 @@ def has_changed(rows: Sequence[Row]) -> bool:
 def html_filters(cases: Sequence[Sequence[Row]], group: str) -> str:
     """Offer to show only the failures, or only what changed, if that would hide any case."""
     choices = [("all", "All", len(cases))]
-    if any(map(has_failed, cases)):
-        choices.append(("failed", "Only failures", sum(map(has_failed, cases))))
-    if any(map(has_changed, cases)):
+    if failed := sum(map(has_failed, cases)):
+        choices.append(("failed", "Only failures", failed))
+    if changed := sum(map(has_changed, cases)):
         label = "Only what changed" if cases[0][0].transcript else "Only changed results"
-        choices.append(("changed", label, sum(map(has_changed, cases))))
+        choices.append(("changed", label, changed))
     if all(count == len(cases) for _, _, count in choices):
         return ""
     labels = [
@@ -15921,7 +15842,6 @@ def html_paragraph(paragraph: Paragraph, shared: dict[str, str]) -> str:
 
 
 def html_table(table: Table) -> Iterator[str]:
-    """Write one table of the page."""
     rows = table.rows[:MOST_ROWS]
     if len(rows[0]) == 1:
         for line in (cell_text(row[0]) for row in rows):
@@ -15992,7 +15912,6 @@ def printable(text: str) -> str:
 
 
 def cell_text(cell: Json) -> str:
-    """Write a cell in words."""
     if isinstance(cell, Gauge):
         return cell.label
     if cell is None or cell == []:
@@ -16021,12 +15940,11 @@ def render_text(tables: Iterable[Table]) -> str:
     """Lay tables out in columns, for a terminal."""
     lines = []
     for table in tables:
-        how_much, _ = PLACEMENTS[table.shown]
-        if not table.rows or not how_much:
+        if not table.rows or table.shown in ("page", "folded"):
             continue
         if table.title:
             lines += ["", printable(table.title)]
-        body = table.rows if how_much == "all" else table.rows[:MOST_LINES]
+        body = table.rows[:MOST_LINES] if table.shown == "in short" else table.rows
         rows = [list(map(cell_text, row)) for row in (table.head, *body) if row]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         for row in rows:
@@ -16059,8 +15977,7 @@ def render_junit(evidence: Doc) -> str:
     xml = '<?xml version="1.0" encoding="UTF-8"?>\n<testsuites time="0">\n'
     for name, graded in results.evals.items():
         decides = graded is results.deciding
-        shared = results.shared
-        tests = [junit_case(row, shared, decides) for row in graded.rows]
+        tests = [junit_case(row, results.shared, decides) for row in graded.rows]
         if decides:
             tests += junit_requirements(evidence)
             if not evidence["approved"] and all(test.outcome != "failure" for test in tests):
@@ -16091,7 +16008,6 @@ def junit_case(row: Row, shared: dict[str, str], decides: bool) -> JunitTest:
 
 
 def junit_requirements(evidence: Doc) -> Iterator[JunitTest]:
-    """Describe each requirement."""
     for found in evidence["requirements"]:
         name, verdict = f"requirement {found['id']}", found["verdict"]
         if verdict == "pass":
@@ -16103,7 +16019,6 @@ def junit_requirements(evidence: Doc) -> Iterator[JunitTest]:
 
 
 def junit_xml(test: JunitTest, class_name: str) -> str:
-    """Write one test case."""
     body = "\n".join(map(markup, test.lines))
     if test.outcome != "passed":
         body = f'<{test.outcome} message="{markup(test.message)}">{body}</{test.outcome}>'
@@ -16146,14 +16061,8 @@ def render_results(suite: Suite, evidence: Doc, with_text: bool) -> str:
 
 
 def result_columns(with_text: bool) -> list[str]:
-    return [
-        "spec",
-        "case",
-        "passed",
-        "failures",
-        "tags",
-        *(["input", "reply"] if with_text else []),
-    ]
+    columns = ["spec", "case", "passed", "failures", "tags"]
+    return [*columns, "input", "reply"] if with_text else columns
 
 
 def render_gradebook(book: Gradebook) -> str:
@@ -16168,7 +16077,6 @@ def render_gradebook(book: Gradebook) -> str:
 
 
 def gradebook_json(book: Gradebook) -> str:
-    """Write the gradebook as a list of objects."""
     headings, *theirs = roster_cells(book)
     keys = headings + our_headings(book.roster)
     rows = zip(theirs, gradebook_rows(book), strict=True)
@@ -16582,8 +16490,8 @@ def show_case(prompt: Prompt, suite: Suite, name: str) -> tuple[Doc, list[Table]
     tables += [
         lines_table("Tools offered", map(to_json, request.tools)),
         lines_table("Nothing is sent", map(explain, findings)),
-        bars_table("Tokens by part", shown["panel"]["tokens_by_part"], "terminal"),
-        bars_table("Tokens by category", shown["tokens"], "terminal"),
+        Table("Tokens by part", (), list(shown["panel"]["tokens_by_part"].items())),
+        Table("Tokens by category", (), list(shown["tokens"].items())),
         lines_table("Dropped, since expires_at is not after now", context.expired),
     ]
     return shown, tables
