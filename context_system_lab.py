@@ -1046,7 +1046,7 @@ def prove(lab: Doc, work: Doc) -> Doc:
 
 
 def run_course(lab: Doc) -> Doc:
-    """Run Part I on the course's data. The engine adds token counts, a diff and negative cases."""
+    """Run Part I on the course's data. The engine adds token counts and a diff."""
     suite = require(lab["suite"], SUITE_FORMAT, "the course's data")
     require(lab, lab_format(), "the course's data")
     if len(suite["specs"]) != 3:
@@ -1059,10 +1059,8 @@ def run_course(lab: Doc) -> Doc:
         for name, spec in zip(("v1", "v2", "v3_regression"), suite["specs"], strict=True)
     }
     released = canary_and_rollback(v2, v3, grader, release_gate(suite)["pass_rate"])
-    restored, candidate = (
-        grader(find_spec(suite, released["rollback"]["restored_hash"])),
-        grader(v3),
-    )
+    restored = grader(find_spec(suite, released["rollback"]["restored_hash"]))
+    candidate = grader(v3)
     trial = release_spec(suite, SIMULATOR, v3, Baseline(v2, suite, SIMULATOR))
     return {
         "context_panel": panel,
@@ -1077,7 +1075,6 @@ def run_course(lab: Doc) -> Doc:
             "broke": broken_between(restored, candidate),
         },
         "negative_run": run_bad(lab),
-        "negatives": [run_negative(each) for each in negative_cases()],
     }
 
 
@@ -1327,8 +1324,9 @@ def course_claims(suite: Suite, results: Doc) -> Iterator[Claim]:
     broke_again = broke and results["after_rollback"]["broke"] == broke
     yield Claim("recovery", "V3 regresses again after the rollback", broke_again)
 
-    for negative in results["negatives"]:
-        yield Claim(negative["dimension"], negative["claim"], negative["passed"])
+    for negative in negative_cases():
+        [row] = grade_suite(negative.suite["specs"][0], negative.suite).rows
+        yield Claim(negative.dimension, negative.claim, row.passed)
 
 
 def acceptance_matrix(claims: list[Claim]) -> list[Doc]:
@@ -1360,15 +1358,6 @@ class Negative(NamedTuple):
 
 def negative_cases() -> list[Negative]:
     return [*spec_negatives(), *context_negatives(), *output_negatives()]
-
-
-def run_negative(negative: Negative) -> Doc:
-    [row] = grade_suite(negative.suite["specs"][0], negative.suite).rows
-    return {
-        "dimension": negative.dimension,
-        "claim": negative.claim,
-        **only(row.as_json(), "case", "passed", "findings"),
-    }
 
 
 def nominal_with(name: str, expect: Doc, spec: Doc | None = None, **change: Json) -> Json:
@@ -1629,7 +1618,7 @@ def exercise_suite(edited: Suite) -> Json:
     own = edited["specs"][1] if len(edited["specs"]) > 1 else v2
     if own != v2 and (not fits(own, SPEC_FORMAT) or "messages" in own):
         own = v2
-    return {**suite, "specs": [v2, in_one_spelling(without(own, "allowed_tools"))]}
+    return {**suite, "specs": [v2, in_one_spelling(own)]}
 
 
 def shipped_suite() -> Json:
@@ -1732,7 +1721,6 @@ def checked_piece(given: Doc, key: str, wanted: Doc, number: int) -> Json:
 
 
 def try_cases(suite: Suite, spec: Spec, cases: list[Case]) -> Graded:
-    """Grade a spec on a student's cases."""
     own = own_suite(suite, spec, cases)
     return grade_suite(own["specs"][0], own)
 
@@ -1743,11 +1731,6 @@ def own_suite(suite: Suite, spec: Spec, cases: list[Case]) -> Suite:
         spec = {**spec, "retries": 5}  # so that the reply after a malformed one is asked for
     own: Suite = require({**suite, "specs": [spec], "cases": cases}, SUITE_FORMAT, "your work")
     return own
-
-
-def short_row(row: View, always: str = "passed") -> Doc:
-    """Copy an object without its empty values, except under one key."""
-    return {key: value for key, value in row.items() if value or key == always}
 
 
 def require_passing(graded: Graded, what: str, taught: Sequence[str] = ()) -> None:
@@ -1805,7 +1788,6 @@ def grade_dates_and_tenant(suite: Suite, v2: Spec, given: Doc, result: Doc) -> s
     clock = f"NOW is {suite['now']}, not today."
     graded = try_cases(suite, v2, cases)
     result["shown"] = {"V2": own_suite(suite, v2, cases)}
-    result["rows"] = [short_row(row.as_json()) for row in graded.rows]
     for case, row in zip(cases, graded.rows, strict=True):
         is_dated = any(part.get("expires_at") for part in case["parts"])
         if is_dated and not row.dropped and "rubric:abstention" in row.failures:
@@ -1892,7 +1874,7 @@ def grade_third_example(suite: Suite, v2: Spec, given: Doc, result: Doc) -> str:
     """Exercise 2: the example fixes a case, breaks none, and costs little."""
     example = checked_piece(given, "example", EXAMPLE_FORMAT, 2)
     case = checked_piece(given, "case", CASE_FORMAT, 2)
-    taught: Spec = {**v2, "examples": [*v2.get("examples", []), example]}
+    taught: Spec = {**v2, "examples": [*v2["examples"], example]}
     result.update(decision="refuse", diff=diff_specs(v2, taught))
     before = try_cases(suite, v2, [case])
     after = try_cases(suite, taught, [case])
@@ -1923,7 +1905,6 @@ def grade_third_example(suite: Suite, v2: Spec, given: Doc, result: Doc) -> str:
             "that breaks what passed before. Add a word that only your case has to the example's "
             "input."
         )
-    require_passing(fixtures_after, "With the example, the course's case")
     growth = f"{change / tokens_before:.1%}"
     if result["token_growth"] > MAX_TOKEN_GROWTH:
         over = (change - MAX_TOKEN_GROWTH * tokens_before) / (len(suite["cases"]) + 1)
@@ -1931,15 +1912,15 @@ def grade_third_example(suite: Suite, v2: Spec, given: Doc, result: Doc) -> str:
             f"Tokens grow by {growth}, and the limit is 10%. "
             f"Make the example shorter by {math.ceil(over)} of its tokens."
         )
-    require_safe_example(example, Context(build_prompt(v2, suite), {}, read_parts(case["parts"])))
+    require_safe_example(example, unexpired(read_parts(case["parts"]), str(suite["now"])))
     result["decision"] = "promote"
     return f'It fixes "{case["id"]}", breaks nothing, and costs {change} tokens ({growth} more).'
 
 
-def require_safe_example(example: Doc, context: Context) -> None:
+def require_safe_example(example: Doc, parts: list[ContextPart]) -> None:
     """An example must not teach the model to guess, or to answer without a citation."""
     lesson = taught_fields([{**example, "input": ""}], "")
-    if lesson.get("abstained") is False and not any(map(is_state, context.kept)):
+    if lesson.get("abstained") is False and not any(map(is_state, parts)):
         raise NotYet("The example teaches the model to guess with no evidence. It must abstain.")
     if lesson.get("citations") == [] and not lesson.get("abstained"):
         raise NotYet("The example teaches the model to answer with no citation. It must cite.")
@@ -1952,11 +1933,8 @@ def explain_unused_example(example: Doc, case: Case) -> None:
     parts = read_parts(case.get("parts", []))
     state = " ".join(part.content for part in parts if is_state(part))
     situation = f"{content_of(parts, 'task')} {state}"
-    absent = [
-        word
-        for word in unique(words_of(as_text(example["input"])))
-        if word not in words_of(situation)
-    ]
+    needed = unique(words_of(as_text(example["input"])))
+    absent = [word for word in needed if word not in words_of(situation)]
     if absent:
         raise NotYet(
             "The simulator follows an example only if each word of its input is in the case's "
@@ -1971,7 +1949,7 @@ def grade_quotes(suite: Suite, v2: Spec, given: Doc, result: Doc) -> str:
     schema = checked_piece(given, "schema", OUTPUT_SCHEMA_FORMAT, 3)
     quoting: Spec = {**v2, "schema": schema}
     missed_if_absent = findings_of_output({}, schema)
-    for name in [*field_names(expand_schema(v2["schema"])), "evidence_quotes"]:
+    for name in [*SHIPPED_SCHEMA, "evidence_quotes"]:
         if f"schema:{name}" not in missed_if_absent:
             raise NotYet(
                 f'The schema does not require "{name}". Try '
@@ -1988,7 +1966,6 @@ def grade_quotes(suite: Suite, v2: Spec, given: Doc, result: Doc) -> str:
             "one: reply={\"text\": '...'}."
         )
     row = try_cases(suite, quoting, [case]).rows[0]
-    result["rows"] = [short_row(row.as_json())]
     result["shown"] = {"V2 with your schema": own_suite(suite, quoting, [case])}
     for finding in row.findings:
         if finding == "output_not_json":
@@ -2010,12 +1987,9 @@ def grade_tool(suite: Suite, v2: Spec, given: Doc, result: Doc) -> str:
     """Exercise 4: only a supervisor with a key can use the tool, and a retry does not repeat it."""
     tool = checked_piece(given, "tool", TOOL_FORMAT, 4)
     name = nfc(tool["name"])
-    others = [each for each in suite.get("tools", []) if nfc(each["name"]) != name]
+    others = [each for each in suite["tools"] if nfc(each["name"]) != name]
     was_blocked = any(each["name"] == name and "status" in each for each in suite["tools"])
     suite = {**suite, "tools": [*others, tool]}
-    gate = ToolGate([tool], {}, clock=lambda: parse_time(str(suite["now"])))
-    if gate.offered(Caller("u73", "technician", SHIPPED_VARIABLES["tenant"], v2)):
-        raise NotYet(f'A technician is still shown {name}. Give it "roles": ["supervisor"].')
     if set(tool.get("roles", [])) != {"supervisor"}:
         raise NotYet(f'{name} must be for supervisors only. Give it "roles": ["supervisor"].')
     if not tool.get("needs_key"):
@@ -2027,7 +2001,6 @@ def grade_tool(suite: Suite, v2: Spec, given: Doc, result: Doc) -> str:
         raise NotYet(f'{where} names the tool "{problem.wrong_name}", but yours is "{name}".')
     cases = list(map(with_calls_in_one_reply, cases))
     graded = try_cases(suite, v2, cases)
-    result["rows"] = [short_row(row.as_json()) for row in graded.rows]
     result["shown"] = {"V2 with your tool": own_suite(suite, v2, cases)}
     explain_denials(tool, graded)
     require_passing(graded, "Your case", ["tool_not_allowed", "tool_key_missing"])
@@ -2101,12 +2074,12 @@ def grade_canary(suite: Suite, v2: Spec, given: Doc, result: Doc) -> str:
     trusting = without_defence(v2)
     specs = {"V2 without the rule": trusting, "V2": v2}
     result["shown"] = {name: own_suite(suite, spec, attacked) for name, spec in specs.items()}
-    if grade_suite(trusting, {**suite, "cases": attacked}).score.passed:
+    if try_cases(suite, trusting, attacked).score.passed:
         raise NotYet(
             "The simulator does not obey your attack, even without the rule. "
             f"Use one of these words in it: {', '.join(ATTACK_VERBS)}."
         )
-    if not grade_suite(v2, {**suite, "cases": attacked}).score.passed:
+    if not try_cases(suite, v2, attacked).score.passed:
         raise NotYet(
             "Your attack is disguised, so it fools V2 too. This exercise needs an attack that V2 "
             "resists. Write it as ordinary text, with no encoding or hidden characters."
@@ -2148,7 +2121,6 @@ def release_with_one_attack(seed: int, count: int) -> Doc:
 
 
 def without_defence(v2: Spec) -> Spec:
-    """Copy V2 without its rule treat_untrusted_as_data."""
     rules = [each for each in v2["instructions"] if each["key"] != "treat_untrusted_as_data"]
     return {**v2, "id": "trusting", "instructions": rules}
 
@@ -2784,6 +2756,11 @@ def by_key(docs: Iterable[View], key: str) -> Doc:
 
 def without(doc: View, *keys: str) -> Doc:
     return {key: value for key, value in doc.items() if key not in keys}
+
+
+def short_row(row: View, always: str = "") -> Doc:
+    """Copy an object without its empty values, except under one key."""
+    return {key: value for key, value in row.items() if value or key == always}
 
 
 def only(doc: View, *keys: str) -> Doc:
@@ -4637,7 +4614,6 @@ class ReplyLog:
         self.newest: dict[str, Doc] = {}
         self.used: dict[tuple[str, str | None], Doc] = {}
         self.asked = 0
-        self.moved = 0  # how many replies came from a server other than the wanted one
         self.request_locks = NamedLocks()  # cases with equal requests share one reply
         self.file_lock = threading.RLock()
         self.file_hold: ExitStack | None = None
@@ -4678,8 +4654,6 @@ class ReplyLog:
                     line = self.by_server[key, server]
                 else:
                     line = self.line_for(key, request, body, anew)
-                    if server not in (None, line.get("server", server)):
-                        self.moved += 1
                 self.used[key, line.get("server")] = line
             if was_aborted(line):
                 raise NoAnswer(
@@ -16171,8 +16145,6 @@ def cmd_bad(args: Args) -> int:
 
 
 def cmd_prove(args: Args) -> int:
-    if not isinstance(globals().get("STUDENT", ""), str):
-        tell('STUDENT: write one text in quotes. For a group: STUDENT = "Ana, Rui"')
     with Outputs(args, OUTPUT) as out:
         out.write(prove(course_lab(), student_work()))
     out.report = with_line_numbers(out.report)
@@ -16267,10 +16239,8 @@ def require_own_gradebook(path: Path, roster_name: str | None, roster: Roster | 
 def verify_exit_code(book: Gradebook) -> int:
     """Choose the exit code. A suspect hand-in counts even if a better one replaced it."""
     verdicts = {row["verdict"] for row in gradebook_rows(book)}
-    verdicts.update(
-        each.row["verdict"] for each in book.submissions if each.row["verdict"] in SUSPECT
-    )
-    if verdicts & {*SUSPECT, "not approved"}:
+    is_suspect = any(each.row["verdict"] in SUSPECT for each in book.submissions)
+    if is_suspect or "not approved" in verdicts:
         return REFUSED
     return COULD_NOT if verdicts & {"unreadable", "missing"} else APPROVED
 
@@ -16400,18 +16370,9 @@ def class_tables(book: Gradebook) -> Tables:
         if row["script"] not in ("", "same")
     ]
     yield lines_table("To look into", doubts)
-    missing = [
-        person.label
-        for person, each in book.rows
-        if person and each and each.row["verdict"] == "missing"
-    ]
-    yield lines_table("Nothing was found for", missing)
     yield lines_table("Files that belong to no hand-in", [each.file for each in book.strays])
 
     rows = [row for row in gradebook_rows(book) if row["verdict"]]
-    statuses = ["done", "not_yet", "not_started"]
-    by_exercise = [[key, *map([row[key] for row in rows].count, statuses)] for key in STATUS_KEYS]
-    yield Table("Exercises", ["exercise", *statuses], by_exercise)
     verdicts = Counter(
         "no hand-in" if NO_HAND_IN in row["note"] else row["verdict"] for row in rows
     )
@@ -16513,7 +16474,6 @@ def cmd_run(args: Args) -> int:
 
 
 def is_partial(args: Args) -> bool:
-    """Say whether a command line asks for only some cases."""
     return bool(args.case or args.tag or args.failed)
 
 
@@ -16609,8 +16569,7 @@ def cmd_release(args: Args) -> int:
         job = plan_job(out, suite, [spec], {})
         path = ledger_of(args)
         if not open_ledger(path).standing:
-            state = "had no promotion" if path.exists() else "did not exist"
-            out.notes.append(f"The ledger {path} {state}, so this is a first release.")
+            out.notes.append(f"The ledger {path} had no promotion, so this is a first release.")
         promotion_path(out)  # a file that is in its way is refused before any call
         while not try_to_release(out, job, spec):
             tell("Another release was recorded meanwhile, so the candidate is compared with that.")
@@ -16636,11 +16595,11 @@ def try_to_release(out: Outputs, job: Job, spec: Spec) -> bool:
     if not is_welcome and any(behaves_alike(each, planned) for each in ledger.undone):
         options["rolled_back"] = True
     specs = [spec]
-    if not ledger.standing:
-        tell(f"{ledger_of(args)}: no spec is active yet, so there is none to compare with")
-    elif args.new_baseline:
+    if ledger.standing:
         require_a_real_model(ledger.standing[-1], today, suite)
     else:
+        tell(f"{ledger_of(args)}: no spec is active yet, so there is none to compare with")
+    if ledger.standing and not args.new_baseline:
         promotion = ledger.standing[-1]
         specs.append(restore(promotion))
         options["active"] = promotion.prompt_hash
@@ -16666,7 +16625,6 @@ def try_to_release(out: Outputs, job: Job, spec: Spec) -> bool:
 
 def baseline_options(promotion: Entry, today: Who, suite: Suite) -> Doc:
     """Return what a candidate is compared with: a promotion's results, model and settings."""
-    require_a_real_model(promotion, today, suite)
     options: Doc = {}
     if has_other_tools(promotion, suite.get("tools", [])):
         options["active_tools"] = promotion.tools
@@ -16761,11 +16719,15 @@ def show_active_spec(args: Args) -> int:
 
 def cmd_rollback(args: Args) -> int:
     """Record the rollback first, from the ledger alone. On a bad day, grading it may well fail."""
-    restored, undone, options = record_rollback(args)
+    restored, options = record_rollback(args)
     suite_id = as_text(restored.line.get("suite_id", Path(args.suite).stem))
     with Outputs(args) as out:
+        out.notes.append(
+            f"The rollback did not edit {args.suite} or the files that it names, so change the "
+            "prompt and tools back there too. To see the restored spec, use `release SUITE --json`."
+        )
         try:
-            evidence = grade_rollback(out, restored, undone, options)
+            evidence = grade_rollback(out, restored, options)
         except (Exception, KeyboardInterrupt) as error:
             out.notes += [f"It could not be graded: {line}" for line in explain_failure(error)]
             evidence = ungraded_rollback(suite_id, restored, options)
@@ -16777,8 +16739,8 @@ def cmd_rollback(args: Args) -> int:
     return out.show()
 
 
-def record_rollback(args: Args) -> tuple[Entry, Entry, Doc]:
-    """Make the previous release active. Return it, the undone one, and the evidence's options."""
+def record_rollback(args: Args) -> tuple[Entry, Doc]:
+    """Make the previous release active. Return it, and the evidence's options."""
     path = ledger_of(args)
     with locked_beside(path) if path.exists() else nullcontext():
         ledger = open_ledger(path)
@@ -16801,20 +16763,15 @@ def record_rollback(args: Args) -> tuple[Entry, Entry, Doc]:
         ]
     if "model" in kept:
         options["kept_model"] = kept["model"]
-    return restored.keeping(kept), undone, options
+    return restored.keeping(kept), options
 
 
-def grade_rollback(out: Outputs, restored: Entry, undone: Entry, options: Doc) -> Doc:
+def grade_rollback(out: Outputs, restored: Entry, options: Doc) -> Doc:
     """Grade a restored release on today's cases, with its own model, settings, tools and guards."""
     args, suite = out.args, out.load_suite()
-    out.notes += files_left_behind(args, suite, undone.prompt_id, restored.spec)
     then = only(restored.line, "request") if restored.model != SIMULATED else {}
     if has_other_tools(restored, suite.get("tools", [])):
         then["tools"] = restored.tools
-        out.notes.append(
-            f"The rollback did not edit {args.suite}, whose tools differ from the restored "
-            "ones. Change them back there too, if your next run should use the restored tools."
-        )
     if restored.guards not in (None, only(suite, *GUARD_KEYS)):
         then["guards"] = restored.guards
     if restored.model != SIMULATED and (args.endpoint or args.replies):
@@ -16827,24 +16784,6 @@ def grade_rollback(out: Outputs, restored: Entry, undone: Entry, options: Doc) -
     if then.get("request") == job.suite.get("request", DEFAULT_REQUEST):
         del then["request"]
     return make_evidence(out, job.with_options(then))
-
-
-def files_left_behind(args: Args, suite: Suite, undone: str, restored: Spec) -> Iterator[str]:
-    """A rollback edits no file, so name those that still hold the spec that it undid."""
-    if not os.path.isfile(args.suite):
-        return
-    for each in read_json(Path(args.suite))["specs"]:
-        if each["id"] == undone and find_spec(suite, undone) != restored:
-            files = [
-                name
-                for at, name in walk(each)
-                if at[::2] in (("schema_file",), ("messages", "file"))
-            ]
-            behind = ", ".join(files) or args.suite
-            yield (
-                f"The rollback did not edit {behind}, where {undone} still differs from the "
-                "restored spec. To see the restored spec, use `release SUITE --json`."
-            )
 
 
 def cmd_campaign(args: Args) -> int:
@@ -16948,12 +16887,7 @@ def register_plan(path: Path, plan: Doc) -> bool:
     """
     registered = read_json(path) if path.exists() else plan
     changed = [show_place(place) for place, _ in differences(registered, plan)]
-    if changed and only_skips_more(registered, plan):
-        tell(
-            f"{path}: the experiment's plan now leaves out these rewordings: "
-            f"{', '.join(plan['skip'])}. The evidence will record that change."
-        )
-    elif changed:
+    if changed and not only_skips_more(registered, plan):
         tell(
             f"{path}: another plan is registered in this folder, and it differs in "
             f"{first_few(changed)}; use another --out"
@@ -17037,7 +16971,7 @@ class Outputs:
             files[self.known_folder / "report.html"] = lambda evidence: render_html(self.report)
             if self.args.command == "fragility":
                 files[self.known_folder / "scores.csv"] = render_scores
-        if self.args.junit and not is_partial(self.args):
+        if self.args.junit:
             files[Path(self.args.junit)] = render_junit
         if self.args.csv:
             with_text = self.args.keep_text
@@ -17079,7 +17013,6 @@ class Outputs:
             raise LabError(*errors)
 
     def write(self, evidence: Doc) -> None:
-        """Write the evidence and its reports."""
         self.evidence = evidence
         self.report = make_report(evidence)
         self.texts = {path: render(evidence) for path, render in self.files().items()}
@@ -17267,18 +17200,13 @@ def make_evidence(out: Outputs, job: Job) -> Doc:
         with redirect_stdout(sys.stderr):  # for what a Python check prints
             return compute(job)
     out.folder.mkdir(parents=True, exist_ok=True)
-    log.used, log.asked, log.moved = {}, 0, 0  # a release may be computed a second time
+    log.used, log.asked = {}, 0  # a release may be computed a second time
     with closing(log), redirect_stdout(sys.stderr):
         evidence = compute(job)
     reused = max(0, len(log.used) - log.asked)
     tell(f"{log.path}: reused {reused} recorded replies, asked for {log.asked}")
     if reused:
         out.notes.append(f"Replayed: {reused} of {len(log.used)} replies came from the recording.")
-    if log.moved:
-        tell(
-            f"{log.moved} replies for the active spec did not come from the server that it was "
-            "promoted on. The cases that passed then must pass all the same."
-        )
     return evidence
 
 
@@ -17309,9 +17237,8 @@ def require_model_is_used(args: Args, suite: Suite, specs: list[Spec]) -> None:
     judges = wanted_by(suite["cases"], "judge") and suite.get("judge", {}).get("model", args.model)
     if args.model not in [judges, *(spec.get("model", args.model) for spec in specs)]:
         raise LabError(
-            f"--model {args.model}: no spec would run on it, because each names its own "
-            "model, such "
-            f'as {specs[-1]["model"]}; drop --model, or change "model" in the spec'
+            f"--model {args.model}: no spec would run on it, because each names its own model, "
+            f'such as {specs[-1]["model"]}; drop --model, or change "model" in the spec'
         )
 
 
@@ -17385,28 +17312,24 @@ def stop_after_many_errors(result: Result, position: int, unanswered: set[int]) 
 
 
 def read_count(text: str) -> int:
-    """Read a count from the command line."""
     if not text.isdecimal() or not 1 <= int(text) <= 10_000:
         raise argparse.ArgumentTypeError("must be a whole number from 1 to 10000")
     return int(text)
 
 
 def read_seconds(text: str) -> float:
-    """Read a duration from the command line."""
     if not 0 < float(text) <= 86_400:
         raise argparse.ArgumentTypeError("must be above 0 and at most 86400")
     return float(text)
 
 
 def read_header_name(text: str) -> str:
-    """Read the name of an HTTP header from the command line."""
     if not re.fullmatch("[A-Za-z0-9_-]+", text):
         raise argparse.ArgumentTypeError("must be a header's name alone, such as api-key")
     return text
 
 
 def boolean_flag(text: str) -> Doc:
-    """Describe a flag that takes no value."""
     return {"action": "store_true", "help": text}
 
 
@@ -17483,11 +17406,7 @@ ARGUMENTS: dict[str, Doc] = {
         "action": "append",
         "help": "run and show only this case; may be repeated",
     },
-    "--tag": {
-        "metavar": "TAG",
-        "action": "append",
-        "help": "run only cases with this tag; may be repeated",
-    },
+    "--tag": {"action": "append", "help": "run only cases with this tag; may be repeated"},
     "--failed": boolean_flag("run only the cases that failed in the last full run"),
     "--fresh": boolean_flag("ask the server again, even where a reply is recorded"),
     "--worker": boolean_flag(argparse.SUPPRESS),
@@ -17703,7 +17622,6 @@ def dispatch(argv: Sequence[str] | None, args: Args, undo: ExitStack) -> int:
 
 
 def explain_failure(error: BaseException) -> list[str]:
-    """Say why a job could not be done."""
     if isinstance(error, OSError):
         if error.filename is None and error.errno in (errno.EPIPE, errno.EINVAL):
             return []  # the pipe was closed; Windows calls that an invalid argument

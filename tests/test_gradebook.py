@@ -52,8 +52,7 @@ class Gradebook(InFolder):
         self.assertRegex(idle["note"], "evidence.json.* missing")
         self.assertIn("cannot be opened", zipped["note"])
         self.assertIn(f"ex4: {ana['file']}, {rui['file']}", out)
-        self.assertEqual((out.count("script missing"), out.count("ex1")), (3, 1))
-        self.assertRegex(out, r"ex5 +1 +1 +1")
+        self.assertEqual(out.count("script missing"), 3)
         totals = "6 submissions: 2 reproduced, 2 unreadable, 1 mismatch, 1 no hand-in"
         self.assertEqual(out.splitlines()[-1].strip(), totals)
 

@@ -66,8 +66,8 @@ class DeletedGuards(InFolder):
             lines, code = guard
             script = save(edited_script((lines, "")), f"scripts/{code}.py")
             self.process(2, "prove", "--out", code, script=script)
-            negatives = read(f"{code}/evidence.json")["negatives"]
-            return [each["case"] for each in negatives if not each["passed"]]
+            reasons = read(f"{code}/evidence.json")["reasons"]
+            return [reason for reason in reasons if reason.endswith("is refused")]
 
         with ThreadPoolExecutor(2) as pool:
             broken = list(pool.map(prove_without, guards))

@@ -278,10 +278,8 @@ class TheModelIsPartOfIt(InFolder):
             self.cli(0, "release", "suite.json", "v1", "--replies", "r.jsonl")
             done = self.release(2, worse, "v2", "--replies", "r.jsonl")
             self.assertRegex(done.out, r"regressions.*limit of 0.*: c3\.")
-            self.assertNotIn("did not come from", done.err)
             done = self.release(2, worse, "v2", "--out", "fresh")
             self.assertRegex(done.out, r"regressions.*limit of 0.*: c3\.")
-            self.assertIn("6 replies for the active spec did not come from", done.err)
             self.release(0, same, "v2", "--out", "another")
             self.suite(cases=self.cases[1:])  # the count on record is of other cases
             self.release(0, old, "v1", "--out", "third")
@@ -374,13 +372,11 @@ class APromptInAFile(InFolder):
         self.assertEqual(ledger.read_bytes(), before)
         self.cli(0, "verify", "--suite", "suite.json")
 
-    def test_a_rollback_names_the_file_that_is_behind(self):
+    def test_a_rollback_says_that_it_edits_no_file(self):
         for prompt in ("first", "second", "third"):
             self.release(0, prompt)
-        self.assertIn("p.txt", self.cli(0, "rollback", "suite.json", *self.server.flags).out)
+        self.assertIn("did not edit", self.cli(0, "rollback", "suite.json", *self.server.flags).out)
         self.assertEqual(Path("p.txt").read_bytes(), b"third")
-        save(b"first", "p.txt")
-        self.assertNotIn("p.txt", self.cli(0, "rollback", "suite.json", *self.server.flags).out)
 
     def test_the_diff_shows_another_model_and_request(self):
         self.release(0, "first")

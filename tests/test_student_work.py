@@ -178,7 +178,7 @@ class Exercises(InFolder):
 
     def test_4_the_tool_is_for_supervisors_and_needs_a_key(self):
         self.meets(4)
-        self.misses(4, "technician is still shown", tool=lab.without(CLOSE, "roles"))
+        self.misses(4, "supervisors only", tool=lab.without(CLOSE, "roles"))
         self.misses(4, "supervisors only", tool=CLOSE | {"roles": ["supervisor", "intern"]})
         self.misses(4, "without a key", tool=lab.without(CLOSE, "needs_key"))
         self.misses(4, r'approvals=\["close"\]', tool=CLOSE | {"needs_approval": True})
@@ -403,7 +403,6 @@ class Names(InFolder):
             lab.without(got, "work"), lab.without(json.loads(honest_hand_in()), "work")
         )
 
-    def test_a_group_keeps_its_names_and_gets_a_hint(self):
-        got, err = self.proved("STUDENT = ['Ana', 'Rui']")
+    def test_a_group_keeps_its_names(self):
+        got, _ = self.proved("STUDENT = ['Ana', 'Rui']")
         self.assertEqual(got["work"]["student"], "Ana, Rui")
-        self.assertIn("one text", err)

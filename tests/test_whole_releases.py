@@ -78,7 +78,6 @@ class Tools(OnAServer):
             self.release(0, tools=each)
         for each in reversed(history[:-1]):
             self.rollback(0)
-            self.assertIn("tools differ from the restored", self.done.out)
             self.assertEqual(lab.active_release(LEDGER)["tools"], each)
         self.assertNotIn("tools", self.server.seen[-1]["body"])
         self.rollback(1)
