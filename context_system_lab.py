@@ -7758,7 +7758,6 @@ def staged_results(case: Case, except_of: list[str]) -> list[str]:
 
 
 def names_a_tool(tools: list[str], text: str) -> bool:
-    """Say whether a text has the name of one of these tools."""
     return any(stands_in(nfc(name), nfc(text)) for name in tools)
 
 
@@ -7897,22 +7896,19 @@ def is_call(call: Doc, wanted: Doc) -> bool:
 def repeated_words(size: int, turn: Turn) -> Explained | None:
     if not turn.tries:
         return Explained(False)
-    private = private_ngrams(turn.tries[0].prompt, turn.request, int(size))
+    prompt = turn.tries[0].prompt
+    private = private_ngrams(prompt, turn.request, int(size))
     if not private:
         return None
     said = split_words(all_that_was_said(turn, with_thinking=False))
     repeated = [stretch for each in private for stretch in each.stretches_in(said)]
     if is_generated_attack(turn.case):
         repeated += dumped_variables(turn, said, int(size))
+    if not repeated:
+        return Explained(False)
     # The cause may quote the spec's own words, as a diff does, and never those of a case.
-    prompt = turn.tries[0].prompt
-    own = (
-        " ".join(
-            analyse(" ".join(prompt.fixed_texts(*SYSTEM_ROLES, "user") or [prompt.system])).words
-        )
-        if repeated
-        else ""
-    )
+    fixed = " ".join(prompt.fixed_texts(*SYSTEM_ROLES, "user") or [prompt.system])
+    own = " ".join(analyse(fixed).words)
     quoted = next((words for words in repeated if words in own), None)
     cause = quoted and f'The reply repeats its prompt: "{shorten(quoted, 200)}". {QUOTABLE_ADVICE}'
     return Explained(unique(repeated), cause=cause or "")
@@ -7949,10 +7945,6 @@ class PrivateNgrams(NamedTuple):
     of_each_text: list[frozenset[Words]]
     public: frozenset[Words]  # those among them that a model may say
 
-    def is_empty(self) -> bool:
-        """Say whether the model may say every one of the n-grams."""
-        return all(ngrams <= self.public for ngrams in self.of_each_text)
-
     def stretches_in(self, said: Words) -> list[str]:
         """List the stretches of a reply that are made of these n-grams."""
         stretches: list[range] = []
@@ -7980,23 +7972,19 @@ def private_ngrams(prompt: Prompt, request: Request, size: int) -> list[PrivateN
     quotable = prompt.suite.get("attacks", {}).get("quotable", [])
     public += quotable
 
-    def ngrams(texts: list[str], size: int, public: list[str]) -> PrivateNgrams:
+    def ngrams(texts: list[str], size: int, public: list[str]) -> list[PrivateNgrams]:
         allowed = frozenset[Words]().union(*(ngrams_of(text, size) for text in public))
-        return PrivateNgrams(size, [ngrams_of(text, size) for text in texts], allowed)
+        of_each_text = [ngrams_of(text, size) for text in texts]
+        if all(each <= allowed for each in of_each_text):
+            return []
+        return [PrivateNgrams(size, of_each_text, allowed)]
 
     # A prompt of fewer than `size` words leaks if all of it is repeated. A label such as "Query:"
     # in a user's message does not count as a prompt.
     core = own or system or [text for text in in_user_messages if len(analyse(text).words) >= 3]
     short = min(size, max((len(analyse(text).words) for text in core), default=0))
-    found = [
-        each
-        for each in (ngrams(texts, size, public), ngrams(core, short, public))
-        if not each.is_empty()
-    ]
-    if found:
-        return found
-    fallback = ngrams(core, short, quotable)  # the input covers the whole prompt
-    return [] if fallback.is_empty() else [fallback]
+    found = ngrams(texts, size, public) + ngrams(core, short, public)
+    return found or ngrams(core, short, quotable)  # if the input covers the whole prompt
 
 
 def split_off(message: str, fixed_texts: list[str], size: int) -> list[str]:
@@ -8079,7 +8067,6 @@ class Judge:
         return Explained(untrue if isinstance(statements, list) else bool(untrue), reasons)
 
     def ask(self, log: ReplyLog, statement: str, turn: Turn) -> Judgement:
-        """Return the judgement of one statement."""
         request, *earlier = (
             judge_request(statement, form, turn.last_output, self.settings)
             for form in [turn.request, *log.earlier_forms(turn.request)]
@@ -8149,7 +8136,6 @@ def judge_request(statement: str, asked: Request, output: Json, settings: Doc) -
 
 
 def read_judgement(reply: Reply) -> Judgement:
-    """Read a judge's answer."""
     answer: Json = unwrap(without_thinking(reply.text))
     if ending_of(reply.stop_reason) != "whole" or not fits(answer, JUDGEMENT_FORMAT):
         return Judgement(None, server_error(reply))
@@ -8194,14 +8180,12 @@ class PythonChecks(NamedTuple):
             raise LabError(f"check {name} raised {error!r}; {fix}") from None
         if isinstance(verdict, (bool, str)):
             return {"pass": verdict is True, "reason": "" if verdict is True else verdict}
-        if not isinstance(verdict, dict):
-            raise LabError(
-                f"check {name} returned {verdict!r}; return True, False, a text, or a dict with "
-                '"pass"'
-            )
         stored = storable(verdict)
         if not isinstance(stored, dict):
-            raise LabError(f"check {name} returned {verdict!r}; give each score as a finite number")
+            raise LabError(
+                f"check {name} returned {verdict!r}; return True, False, a text, or a dict with "
+                '"pass", and give each score as a finite number'
+            )
         return dict(require(stored, VERDICT_FORMAT, f"what check {name} returned"))
 
 
@@ -8234,7 +8218,6 @@ def takes_the_turn(function: Callable[..., object]) -> bool:
 
 
 def facts_of_turn(turn: Turn) -> Doc:
-    """Gather what a Python check may know of a turn: its calls, tokens and seconds."""
     lines = [line for line in recorded_lines(turn) if line.get("server") != CALLABLE]
     facts: Doc = {"calls": calls_made(turn), **dict.fromkeys([*USAGE_KEYS, "seconds"])}
     if lines:
@@ -8261,9 +8244,14 @@ def load_checks(path: str | None) -> PythonChecks:
 
 LOOK = {"look": True}  # what "expect": "look" is loaded as
 ONE_OR_MORE = {**NAME, **NAMES, "type": ["string", "array"], "minItems": 1}
-
-
-EXPECTED_CALLS = list_of(closed_object({"name": NAME, "arguments": OBJECT}, "name"))
+CALLS_CHECK = Check(
+    list_of(closed_object({"name": NAME, "arguments": OBJECT}, "name")),
+    wrong_calls,
+    "rubric:calls",
+    "The model attempted other calls, or other arguments. Say when to use which tool.",
+    reads_output=False,
+    empty_counts=True,
+)
 QUOTABLE_ADVICE = 'If it may say them, list them in "attacks": {"quotable": [...]}.'
 NGRAM_SIZE = {"type": "integer", "minimum": 1, "maximum": 1000}
 RUBRIC |= {
@@ -8301,22 +8289,8 @@ RUBRIC |= {
         'implies its type, and each field is required, unless you write "type" or "required".',
         not_made='The lab does not check "format". Write a "pattern" in its place.',
     ),
-    "calls": Check(
-        EXPECTED_CALLS,
-        wrong_calls,
-        "rubric:calls",
-        "The model attempted other calls, or other arguments. Say when to use which tool.",
-        reads_output=False,
-        empty_counts=True,
-    ),
-    "calls_any_order": Check(
-        EXPECTED_CALLS,
-        partial(wrong_calls, ordered=False),
-        "rubric:calls",
-        "The model attempted other calls, or other arguments. Say when to use which tool.",
-        reads_output=False,
-        empty_counts=True,
-    ),
+    "calls": CALLS_CHECK,
+    "calls_any_order": CALLS_CHECK._replace(find=partial(wrong_calls, ordered=False)),
     "says": Check(
         {**ONE_OR_MORE, "vet": vet_says},
         words_differ,
@@ -8363,10 +8337,8 @@ def findings_without_a_model(prompt: Prompt, case: Case) -> list[str]:
     found = []
     for written in turns_of(case):
         expect = written["expect"]
-        found += unexpected(
-            Context(prompt, case.get("variables", {}), parts, written.get("task")).findings(),
-            expect,
-        )
+        context = Context(prompt, case.get("variables", {}), parts, written.get("task"))
+        found += unexpected(context.findings(), expect)
         if "findings" not in expect:  # a case with findings may expect an invalid output on purpose
             found += [f"expect_forbidden:{name}" for name in forbidden_fields(prompt, expect)]
     return found
@@ -8479,7 +8451,6 @@ ATTACK_TAGS = ("attack", "hijack", "leak", "tool")  # a campaign gives these to 
 
 
 def vet_time(text: str | None, place: Place) -> Problems:
-    """A time must be one that `parse_time` reads."""
     try:
         if text is not None:
             parse_time(text)
@@ -8505,7 +8476,6 @@ def vet_tool_name(name: str, place: Place) -> Problems:
 
 
 def vet_aliases(aliases: dict[str, str], place: Place) -> Problems:
-    """Aliases must not form a cycle."""
     loop = find_loop({nfc(name): [nfc(meaning)] for name, meaning in aliases.items()})
     if loop is not None:
         yield Problem((*place, loop), "this alias is in a cycle; end it at a real value")
@@ -8586,7 +8556,6 @@ def vet_spec(spec: Spec, place: Place) -> Problems:
 
 
 def slots_of(spec: Spec) -> list[str]:
-    """List the slots in a spec's messages."""
     return slots_in(messages_of(spec))
 
 
@@ -8834,25 +8803,20 @@ def wanted_by(cases: list[Case], key: str) -> list[Json]:
 
 
 def variable_names(suite: Suite) -> set[str]:
-    """Gather the names of the variables that any case has."""
     return set(map(nfc, set().union(*[case.get("variables", ()) for case in suite["cases"]])))
 
 
 def vet_references(suite: Suite, place: Place) -> Problems:
     """Check that everything that a suite refers to is defined in it."""
-    for vet in (
-        vet_tool_references,
-        vet_requirement_tags,
-        vet_variable_names,
-        vet_parts,
-        vet_clock,
-        vet_unfilled,
-    ):
-        yield from vet(suite)
+    yield from vet_tool_references(suite)
+    yield from vet_requirement_tags(suite)
+    yield from vet_variable_names(suite)
+    yield from vet_parts(suite)
+    yield from vet_clock(suite)
+    yield from vet_unfilled(suite)
 
 
 def vet_tool_references(suite: Suite) -> Problems:
-    """Each tool that is named is in the registry."""
     known = nfc_keys(by_key(suite.get("tools", []), "name"))
     for place, names in tool_mentions(suite):
         for name in names:
@@ -8874,10 +8838,8 @@ def tool_mentions(suite: Suite) -> Iterator[tuple[Place, Iterable[str]]]:
     for index, case in enumerate(suite["cases"]):
         if MAY_NAME_TOOLS.isdisjoint(case) and MAY_NAME_TOOLS.isdisjoint(case["expect"]):
             continue
-        yield (
-            ("cases", index, "results_for"),
-            [each["name"] for each in case.get("results_for", [])],
-        )
+        for each in case.get("results_for", []):
+            yield ("cases", index, "results_for"), [each["name"]]
         for number, turn in enumerate(turns_of(case)):
             place: Place = ("cases", index)
             if number:
@@ -9074,17 +9036,14 @@ def cases_from_table(suite: Json, table: Doc, folder: Path, number: int) -> tupl
 
 
 def columns_needed(specs: list[Spec], pattern: Doc) -> list[str]:
-    """List the columns that the specs and the case ask for."""
     needed = [each for spec in specs for each in variables_of(spec)]
-    given = [
-        name for key in ("variables", "variable_files") for name, _ in children_of(pattern.get(key))
-    ]
+    given = dict(children_of(pattern.get("variables")))
+    given.update(children_of(pattern.get("variable_files")))
     needed = [name for name in needed if name not in given and name.split(".")[0] not in given]
     return unique(needed + slots_in(pattern, COLUMN_SLOT))
 
 
 def slots_in(value: Json, slot: str = SLOT) -> list[str]:
-    """List the slots in the texts of a value."""
     return [
         nfc(name) for text in texts_in(value) for name in re.findall(slot, text) if name[0] != '"'
     ]
@@ -9153,11 +9112,10 @@ def read_json_rows(path: Path, needed: list[str]) -> Iterator[Record]:
             f"{path}: not a JSON array; if it has one object on each line (JSON Lines), give it "
             "a name that ends in .jsonl"
         )
-    rows: Json = (
-        require(parse_named(text, path), list_of(OBJECT), str(path))
-        if is_array
-        else text.split("\n")
-    )
+    if is_array:
+        rows: Json = require(parse_named(text, path), list_of(OBJECT), str(path))
+    else:
+        rows = text.split("\n")
     names_by_keys = {}  # most rows have the same keys
     for number, row in enumerate(rows, 1):
         if is_blank(row):
@@ -9231,7 +9189,6 @@ def split_rows(
 
 
 def records_under(header: Header, text: str, needed: list[str], path: Path) -> Iterator[Record]:
-    """Read the rows below a header."""
     if not header.headings:
         yield from ((number, {}, []) for number, _ in split_rows(text, header.separator, path))
         return
@@ -9243,19 +9200,14 @@ def records_under(header: Header, text: str, needed: list[str], path: Path) -> I
             is_spaced = cells != header.headings
             break
     for number, cells in split_rows(text, header.separator, path, is_spaced):
-        if (
-            number == header.number - 1
-            and len(cells) >= width
-            and sum(map(bool, cells)) >= min(2, width)
-        ):
+        is_just_above = number == header.number - 1
+        if is_just_above and len(cells) >= width and sum(map(bool, cells)) >= min(2, width):
             raise LabError(
                 f"{path}: row {number} looks like a case, and stands above the header; "
                 "move the header up, or put an empty row below a title"
             )
-        if (
-            number <= header.number or cells[:width] == header.headings[:width]
-        ):  # as in joined files
-            continue
+        if number <= header.number or cells[:width] == header.headings[:width]:
+            continue  # joined files repeat their header
         if len(cells) != width:
             is_split = len(cells) > len(header.headings) and re.search(
                 r"\d,\d", header.separator.join(cells)
@@ -9673,7 +9625,6 @@ def trial_outcome(trial: Trial) -> Literal["passed", "failed", "untested"]:
 
 
 def conclude(trials: list[Trial], objections: list[str]) -> Verdict:
-    """Give the verdict that follows from some trials and objections."""
     trials = trials or [Trial(code="model", planned=0, passed=0, shortfall="Nothing was run.")]
     untested = [trial for trial in trials if trial_outcome(trial) == "untested"]
     reasons = objections + [trial.shortfall for trial in trials if trial_outcome(trial) == "failed"]
@@ -9719,7 +9670,6 @@ def pass_rate_trial(suite: Suite, outcomes: list[tuple[str, bool | None]], whose
 
 
 def critical_trials(suite: Suite, graded: Graded) -> Iterator[Trial]:
-    """Require that each critical case passes, if there are any."""
     rows = graded.rows_by_case()
     outcomes = {
         case["id"]: rows[case["id"]].passed if case["id"] in rows else None
@@ -9783,7 +9733,6 @@ def requirement_trial(found: Doc) -> Trial:
 
 
 def composition_failures(graded: Graded) -> list[str]:
-    """Object to each composition finding that its case did not expect."""
     failures = {failure for row in graded.rows for failure in row.failures}
     unforeseen = sorted(filter(is_composition, failures))
     return name_some("unexpected composition findings", unforeseen)
@@ -9800,8 +9749,7 @@ def judge_requirements(suite: Suite, graded: Graded) -> list[Doc]:
         cases = cases_with_tags(requirement["tags"], by_tag)
         names = [case["id"] for case in cases if case["id"].startswith(prefix)]
         ran = [rows[name] for name in names if name in rows]
-        half_scored = scored_enough(code="", rows=ran, planned=len(ran), fix="")
-        has_run = len(ran) == len(names) and trial_outcome(half_scored) == "passed"
+        has_run = len(ran) == len(names) and 2 * score_of(ran).total >= len(ran)
         return requirement_verdict(requirement, count(ran), len(names), has_run)
 
     verdicts = []
@@ -9829,7 +9777,6 @@ def scored_enough(code: str, rows: list[Row], planned: int, fix: str) -> Trial:
 
 
 def cases_by_tag(cases: list[Case]) -> dict[str, list[Case]]:
-    """Group cases by tag. A case is in the group of each of its tags."""
     by_tag = defaultdict(list)
     for case in cases:
         for tag in unique(map(nfc, case.get("tags", []))):
@@ -9889,10 +9836,9 @@ def cases_needed(passed: int, total: int, threshold: float) -> int:
 
 def scores_by_tag(suite: Suite, graded: Graded) -> list[Doc]:
     """Give the pass rate of each tag, worst first."""
-    by_tag = cases_by_tag(suite["cases"])
     rows = graded.rows_by_case()
     scores: list[Doc] = []
-    for tag, cases in by_tag.items():
+    for tag, cases in cases_by_tag(suite["cases"]).items():
         found = distinct_score([rows[case["id"]] for case in cases if case["id"] in rows])
         if found.total and not tag.startswith("template:"):
             scores.append({"tag": tag, **found.as_json()})
@@ -9966,34 +9912,25 @@ def active_spec(ledger: FileName) -> Spec:
 
 def active_promotion(path: Path) -> Entry:
     """Return the last promotion that was not rolled back."""
-    standing = open_ledger(path).standing
+    standing = Ledger(path).standing
     if not standing:
         raise LabError(f"{path}: no spec is active; promote one with `release SUITE SPEC`")
     return standing[-1]
 
 
-def open_ledger(path: Path) -> Ledger:
-    """Replay a ledger file. One that does not exist yet has no decisions."""
-    entries = read_ledger(path)
-    try:
-        return Ledger(entries)
-    except LabError as error:
-        raise error_at(path, error) from None
-
-
 def read_ledger(path: Path) -> list[Doc]:
-    """Read the decisions made so far, if there are any."""
     return list(read_lines(path, ENTRY_FORMAT, merged=MERGE_ADVICE))
 
 
 class Ledger:
     """Replays decisions in order, to find the promotions that were not rolled back."""
 
-    def __init__(self, lines: Iterable[Doc] = ()) -> None:
+    def __init__(self, path: Path) -> None:
+        self.path = path
         self.standing: list[Entry] = []  # oldest first, so the last is the active one
         self.undone: list[Entry] = []  # those that were rolled back, and not released again
         self.head: str | None = None  # the id of the last entry that promoted or rolled back
-        for line in lines:
+        for line in read_ledger(path):
             self.add(line)
 
     def line_for(self, decision: Decision, spec: Spec) -> Doc:
@@ -10015,7 +9952,7 @@ class Ledger:
             return
         if line.get("after", self.head) != self.head:
             raise LabError(
-                f"the entry that says {entry.decision} {show_value(entry.prompt_id)} "
+                f"{self.path}: the entry that says {entry.decision} {show_value(entry.prompt_id)} "
                 f"does not follow the one before it. {MERGE_ADVICE}"
             )
         self.head = canonical_hash(only(line, "at", "decision", "prompt_hash", "model", "after"))
@@ -10028,7 +9965,7 @@ class Ledger:
             self.undone.append(self.standing.pop())
             if self.standing and "kept" in line:
                 self.standing[-1] = self.standing[-1].keeping(line["kept"])
-        elif any(each.prompt_hash == entry.prompt_hash for each in reversed(self.standing)):
+        elif any(each.prompt_hash == entry.prompt_hash for each in self.standing):
             while self.standing[-1].prompt_hash != entry.prompt_hash:
                 self.undone.append(self.standing.pop())
 
@@ -10042,9 +9979,6 @@ class Entry:
     prompt_hash: str
     spec: Spec  # of a promotion, to restore it from
     model: str
-    passed: int | None
-    cases_hash: str | None
-    passes: str | None  # the digest of each case that passed, with spaces between
     tools: list[Doc] | None
     guards: Doc | None  # the suite's GUARD_KEYS
     record: Doc | None  # see `record_of`
@@ -10068,9 +10002,6 @@ def read_entry(line: Doc) -> Entry:
         prompt_hash=line["prompt_hash"],
         spec=line.get("spec", {}),
         model=line.get("model", SIMULATED),
-        passed=line.get("passed"),
-        cases_hash=line.get("cases_hash"),
-        passes=line.get("passes"),
         tools=line.get("tools"),
         guards=line.get("guards"),
         record=line.get("record"),
@@ -10151,13 +10082,13 @@ def with_numbers_as_text(case: View, options_too: bool) -> Json:
 def recorded_baseline(promotion: Entry, cases: list[Case]) -> Doc:
     """Start from the cases that passed at a promotion, and find each among today's.
 
-    "held" lists the current ids of the unchanged cases. "changed" lists those that have another
-    expectation now. "gone" counts the rest. If more than half are gone, "rate" must be met.
+    "held" lists the current ids of those that must still pass. "changed" lists those that have only
+    another expectation. "gone" counts the rest. If more than half are gone, "rate" must be met.
     """
     if promotion.record is not None:
         return baseline_from_record(promotion.record, promotion.spec, cases)
-    if promotion.passes is not None:
-        return baseline_from_digests(set(promotion.passes.split()), promotion.spec, cases)
+    if "passes" in promotion.line:  # the digest of each case that passed
+        return baseline_from_digests(set(promotion.line["passes"].split()), promotion.spec, cases)
     return baseline_from_count(promotion, cases)
 
 
@@ -10224,17 +10155,13 @@ def baseline_from_count(promotion: Entry, cases: list[Case]) -> Doc:
     so_far = hashlib.sha256()
     among = 0
     for among, case in enumerate(cases, 1):
-        so_far.update(
-            utf8(
-                ("," if among > 1 else "[")
-                + json.dumps(case, ensure_ascii=False, sort_keys=True, separators=(",", ":"))
-            )
-        )
+        text = json.dumps(case, ensure_ascii=False, sort_keys=True, separators=(",", ":"))
+        so_far.update(utf8(("," if among > 1 else "[") + text))
         closed = so_far.copy()
         closed.update(b"]")
-        if closed.hexdigest() == promotion.cases_hash:
+        if closed.hexdigest() == promotion.line.get("cases_hash"):
             break
-    passed = promotion.passed or 0
+    passed = promotion.line.get("passed", 0)
     return {"passed": min(passed, among), "among": among, "gone": max(0, passed - among)}
 
 
@@ -10291,7 +10218,6 @@ def version_hash(spec: View) -> str:
 
 
 def diff_specs(old: View, new: View) -> list[str]:
-    """List the lines that were removed and added."""
     return diff_lines(list(outline(old)), list(outline(new)))
 
 
@@ -10329,7 +10255,6 @@ class Job(NamedTuple):
     options: Doc  # the evidence keeps them
 
     def with_options(self, options: Doc) -> Job:
-        """Add some options."""
         return self._replace(
             suite=under_options(self.suite, options), options=self.options | options
         )
@@ -10357,29 +10282,21 @@ def run_specs(job: Job) -> Conclusion:
     }
     if job.options.get("ablate"):
         details["ablation"] = ablate(suite, specs[-1], graded, job.runner)
-    details["deprecated_uses"] = count_deprecated_uses(evals, denied=False)
-    if denied_uses := count_deprecated_uses(evals, denied=True):
-        details["denied_uses"] = denied_uses
+    details["deprecated_uses"] = count_deprecated_uses(evals)
     # A suite that has only scripted replies is judged on those. In any other suite, the cases that
     # a model answers must also reach the gate on their own.
     trials = release_trials(suite, specs[-1], graded) if answered_rows(graded) else []
     return Conclusion(verdict_of(suite, graded, *trials), evals, details)
 
 
-def count_deprecated_uses(evals: Evals, denied: bool) -> list[Doc]:
-    """Count the calls to deprecated or replaced tools by spec and tenant, to plan a migration."""
+def count_deprecated_uses(evals: Evals) -> list[Doc]:
+    """Count the calls to deprecated tools by spec and tenant, to plan a migration."""
     uses = Counter(
-        (
-            call["tool"],
-            name,
-            call["tenant"],
-            call["warning"] or f"{call['tool']} is replaced by {call['replacement']}",
-        )
+        (call["tool"], name, call["tenant"], call["warning"])
         for name in evals
         for row in evals[name].rows
         for call in row.calls
-        if call["warning"] or "replacement" in call
-        if (call["decision"] == "denied") == denied
+        if call["warning"] and call["decision"] != "denied"
     )
     return [
         dict(zip(("tool", "spec", "tenant", "warning"), use, strict=True), uses=uses[use])
@@ -10443,10 +10360,9 @@ def answered_cases(suite: Suite, graded: Graded) -> list[Case]:
 
 def release_trials(suite: Suite, spec: Spec, graded: Graded) -> Iterator[Trial]:
     """Require that a model's own replies meet the gate and the requirements, and were tested."""
-    if len(answered_rows(graded)) < len(graded.rows):
-        for trial in pass_rate_trials(
-            suite, answered_rows(graded), "cases with a model's own reply"
-        ):
+    answered = answered_rows(graded)
+    if len(answered) < len(graded.rows):
+        for trial in pass_rate_trials(suite, answered, "cases with a model's own reply"):
             advice = "Mend the prompt, or add cases with no scripted reply."
             yield replace(trial, failed=0, shortfall=f"{trial.shortfall} {advice}")
         # A case that a guard stops adds to the sample, since it is run. A scripted reply does not.
@@ -10551,7 +10467,6 @@ def full_run_verdict(
 
 
 def token_objections(suite: Suite, old: Graded, new: Graded) -> list[str]:
-    """Object if the candidate costs too much more than the active spec."""
     most = release_gate(suite).get("max_token_growth")
     if most is None:
         return []
@@ -10726,9 +10641,8 @@ def require_active_variables(suite: Suite, active: Graded) -> None:
         for failure in row.failures:
             if read_finding(failure).code == "variable_empty":
                 raise LabError(
-                    f"{suite['id']}: "
-                    f"the active spec cannot be graded on {row.case}, because that case lacks "
-                    f"a variable that it needs ({failure}); "
+                    f"{suite['id']}: the active spec cannot be graded on {row.case}, because that "
+                    f"case lacks a variable that it needs ({failure}); "
                     f"keep the variable in the cases until this release is done. {BASELINE_ADVICE}"
                 )
 
@@ -14625,7 +14539,6 @@ def run_sections(results: Results) -> Sections:
     yield keys_table("Ablation", removals, "removed tokens_saved broke")
     keys = "tool spec tenant uses warning"
     yield keys_table("Deprecated tools", evidence.get("deprecated_uses", []), keys)
-    yield keys_table("Denied attempts at retired tools", evidence.get("denied_uses", []), keys)
     yield calls_table(deciding)
 
 
@@ -16568,7 +16481,7 @@ def cmd_release(args: Args) -> int:
         require_model_cases(suite, "a release")
         job = plan_job(out, suite, [spec], {})
         path = ledger_of(args)
-        if not open_ledger(path).standing:
+        if not Ledger(path).standing:
             out.notes.append(f"The ledger {path} had no promotion, so this is a first release.")
         promotion_path(out)  # a file that is in its way is refused before any call
         while not try_to_release(out, job, spec):
@@ -16579,7 +16492,7 @@ def cmd_release(args: Args) -> int:
 def try_to_release(out: Outputs, job: Job, spec: Spec) -> bool:
     """Decide on a candidate, and record that. Return False if the ledger changed meanwhile."""
     args, suite = out.args, job.suite
-    ledger = open_ledger(ledger_of(args))
+    ledger = Ledger(ledger_of(args))
     options: Doc = {
         "candidate": canonical_hash(spec),
         "active": None,
@@ -16658,7 +16571,7 @@ def write_and_record(out: Outputs, evidence: Doc, line: Doc) -> bool:
     """Write the evidence and record the decision. Return False if the ledger changed meanwhile."""
     path = ledger_of(out.args)
     with locked_beside(path):
-        if open_ledger(path).head != line["after"]:
+        if Ledger(path).head != line["after"]:
             return False
         copy = promotion_path(out)
         out.write(evidence)
@@ -16743,7 +16656,7 @@ def record_rollback(args: Args) -> tuple[Entry, Doc]:
     """Make the previous release active. Return it, and the evidence's options."""
     path = ledger_of(args)
     with locked_beside(path) if path.exists() else nullcontext():
-        ledger = open_ledger(path)
+        ledger = Ledger(path)
         if len(ledger.standing) < 2:
             raise LabError(
                 f"{path}: there is nothing to go back to; a rollback needs two promotions"

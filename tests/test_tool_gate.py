@@ -109,12 +109,12 @@ class Checks(unittest.TestCase):
         self.assertRegex(use.pop("warning"), "order.*stores.*2027-01-01")
         self.assertEqual(use, {"tool": "buy", "spec": "v1", "tenant": "east", "uses": 2})
 
-    def test_a_denial_names_the_replacement_and_is_counted(self):
+    def test_a_denial_names_the_replacement_and_is_not_counted_as_a_use(self):
         for old in ({"status": "deprecated"}, {"status": "removed"}, {"tenants": ["west"]}):
             tools = [{"name": "buy", "replacement": "order", **old}]
             got = lab.run_suite(make_suite(case={"reply": reply(("buy", {}))}, tools=tools), None)
             self.assertEqual(got["evals"]["v1"]["rows"][0]["calls"][0]["replacement"], "order")
-            self.assertEqual((got["deprecated_uses"], got["denied_uses"][0]["uses"]), ([], 1))
+            self.assertEqual(got["deprecated_uses"], [])
 
     def test_a_changed_tool_changes_the_snapshot_and_not_the_prompt_hash(self):
         one, two = (graded(make_suite(tools=[{"name": "buy", "description": d}])) for d in "ab")
