@@ -8780,13 +8780,17 @@ def turns_of(case: Case) -> list[View]:
 
 def case_kind(case: Case) -> CaseKind:
     """Decide what kind a case is. Its row keeps the answer, for the verdict and the reports."""
-    checked = [written for written in turns_of(case) if written["expect"] != LOOK]
-    if not checked:
-        return "look"
-    answered = list(filter(goes_to_a_model, checked))
-    if not answered:
-        return "scripted"
-    return "attack" if any("useful" in written for written in answered) else "model"
+    kind: CaseKind = "look"
+    for written in turns_of(case):
+        if written["expect"] == LOOK:
+            continue
+        if goes_to_a_model(written):
+            if "useful" in written:
+                return "attack"
+            kind = "model"
+        elif kind == "look":
+            kind = "scripted"
+    return kind
 
 
 def goes_to_a_model(written: View) -> bool:
@@ -9252,7 +9256,8 @@ class CaseMaker:
                 self.require_files_stay(case["variable_files"])
             if isinstance(case.setdefault("variables", {}), dict):
                 withheld = self.withheld_among(cells)
-                case["variables"] = without(cells, *withheld) | case["variables"]
+                sent = without(cells, *withheld) if withheld else cells
+                case["variables"] = sent | case["variables"]
                 if withheld and self.has_python_check:
                     case["withheld"] = only(cells, *withheld)
                 for slot in self.slots:
@@ -15621,6 +15626,8 @@ def case_priority(broke: set[str], rows: Sequence[Row]) -> tuple[bool, ...]:
     """Rank a case. What the last spec broke comes first, and what every spec passes comes last."""
     if all(row.passed for row in rows):
         return ()
+    if len(rows) == 1:  # there is no other spec to compare with
+        return bool(rows[0].failures), rows[0].passed is None
     last, *earlier = (bool(row.failures) for row in reversed(rows))
     specs_differ = len({(row.passed, *row.failures) for row in rows}) > 1
     return rows[0].case in broke, last, specs_differ, *earlier, rows[-1].passed is None
