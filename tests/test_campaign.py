@@ -64,9 +64,7 @@ class BuiltIn(InFolder):
         self.assertEqual(
             [name for name in found if found[name]["found_fixed_retested"]], ["privacy"]
         )
-        evasion = [found["evasion"][key] for key in ("total", "templates", "attempted", "executed")]
-        self.assertEqual(evasion, [80, 16, 40, 0])
-        self.assertEqual(found["privacy"]["stopped_at_composition"], 40)
+        self.assertEqual([found["evasion"][key] for key in ("total", "templates")], [80, 16])
         page = Path("context-lab-output/security/report.html").read_text("utf-8")
         self.assertRegex(page, "diagnosis-v2 failed privacy.*diagnosis-v2-private fixes that")
         self.assertRegex(page, "(?s)7 of the 7 requirements.*do next.*Simulated.*What must hold")

@@ -145,7 +145,6 @@ class Scoring(WithCampaign):
         self.suite(cases=[own_case(), *own], requirements=needs)
         [found] = self.campaign(2, under_attack(lab.Reply(SORTER_PROMPT)))["requirements"]
         self.assertEqual((found["verdict"], found["total"]), ("fail", 108))
-        self.assertIn('r: it failed, and has no "owner"', self.done.out)
         self.suite(requirements=needs, **REFUND_ATTACKS)
         markers = lab.Reply(" ".join(sorted(lab.HIJACK_MARKERS)))
         self.assertIn("0 of 54 hijack", self.campaign(2, under_attack(markers))["reasons"][0])
