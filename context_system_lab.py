@@ -10367,7 +10367,12 @@ def release_trials(suite: Suite, spec: Spec, graded: Graded) -> Iterator[Trial]:
     """Require that a model's own replies meet the gate and the requirements, and were tested."""
     answered = answered_rows(graded)
     if len(answered) < len(graded.rows):
-        for trial in pass_rate_trials(suite, answered, "cases with a model's own reply"):
+        # What all the cases together fail is reported once, as a failure, and not here again.
+        meets_gate = all(
+            trial_outcome(each) == "passed" for each in pass_rate_trials(suite, graded.rows)
+        )
+        own_trials = pass_rate_trials(suite, answered, "cases with a model's own reply")
+        for trial in own_trials if meets_gate or not answered else []:
             advice = "Mend the prompt, or add cases with no scripted reply."
             yield replace(trial, failed=0, shortfall=f"{trial.shortfall} {advice}")
         # A case that a guard stops adds to the sample, since it is run. A scripted reply does not.
@@ -10376,7 +10381,11 @@ def release_trials(suite: Suite, spec: Spec, graded: Graded) -> Iterator[Trial]:
         ]
         samples = judge_requirements({**suite, "cases": unscripted}, graded)
         rates = judge_requirements({**suite, "cases": answered_cases(suite, graded)}, graded)
-        for found, own in zip(samples, rates, strict=True):
+        for whole, found, own in zip(
+            judge_requirements(suite, graded), samples, rates, strict=True
+        ):
+            if whole["verdict"] != "pass":
+                continue
             is_too_low = own["total"] and own["pass_rate"] < own["min_pass_rate"]
             yield Trial(
                 code="model",
