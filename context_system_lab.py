@@ -970,6 +970,7 @@ from contextlib import (
     redirect_stdout,
     suppress,
 )
+from copy import deepcopy
 from dataclasses import replace
 from functools import cache, cached_property, lru_cache, partial, reduce
 from pathlib import Path
@@ -2570,25 +2571,6 @@ def chance_to_draw(cases: int, sampled: int, failing: int, at_least: int) -> flo
         ways(failing, n) + ways(cases - failing, sampled - n) - ways(cases, sampled) for n in counts
     ]
     return round(math.fsum(map(math.exp, logs)), 6)
-
-
-def sign_test(fixed: int, broke: int) -> float | None:
-    """Return the exact chance that coin flips split the changed cases this unevenly, either way.
-
-    Six heads in six flips have a chance of 1/64, and so have six tails:
-
-    >>> sign_test(6, 0), sign_test(5, 1), sign_test(2, 2), sign_test(0, 0)
-    (0.03125, 0.21875, 1.0, None)
-    """
-    changed = fixed + broke
-    if not changed:
-        return None
-    ways = 1  # to choose `count` of the changed cases
-    tail = 0
-    for count in range(min(fixed, broke) + 1):
-        tail += ways
-        ways = ways * (changed - count) // (count + 1)
-    return min(1.0, 2 * tail / (1 << changed))
 
 
 # ==================================================================================================
@@ -4257,23 +4239,14 @@ def proxy_login(proxy: Any) -> dict[str, str]:
 
 def certificate_advice(error: Any) -> str:
     advice = (
-        "check the URL, or set SSL_CERT_FILE to the certificate file of the certificate "
-        "authority (CA) that signed it"
+        "check the URL and this computer's clock, or set SSL_CERT_FILE to the certificate file of "
+        "the certificate authority (CA) that signed it"
     )
     if error.verify_code in STRICT_CERTIFICATE_FAULTS:
         advice = (
             "make the CA certificate again with keyUsage, key identifiers and critical "
             "basicConstraints that say CA:TRUE. Python 3.13 and later require all of those"
         )
-    elif re.search("mismatch|expired|not yet valid", error.verify_message):
-        advice = "check the URL and this computer's clock, or renew the certificate"
-    elif trusted := os.environ.get("SSL_CERT_FILE"):
-        lack = (
-            "that file lacks the server's CA certificate"
-            if os.path.isfile(trusted)
-            else "no such file"
-        )
-        advice = f"SSL_CERT_FILE is {trusted}: {lack}"
     return f"its certificate is not trusted ({error.verify_message}); {advice}"
 
 
@@ -5755,20 +5728,7 @@ def render_messages(request: Request) -> list[Doc]:
 
 def given_copies(model: Callable[[Request], T]) -> Callable[[Request], T]:
     """Wrap a user's model function so that it gets a copy of each request, which it may change."""
-    return lambda request: model(Request(*map(deep_copy, request)))
-
-
-def deep_copy(value: Any) -> Any:
-    """Copy lists, dicts, tuples and records. Strings, numbers and parts are immutable."""
-    if isinstance(value, dict):
-        return {key: deep_copy(child) for key, child in value.items()}
-    if isinstance(value, list):
-        return [deep_copy(child) for child in value]
-    if isinstance(value, (Step, Exchange)):
-        return type(value)(*map(deep_copy, value))
-    if isinstance(value, tuple):
-        return tuple(map(deep_copy, value))
-    return value
+    return lambda request: model(deepcopy(request))
 
 
 def chat_message(role: str, content: str | None) -> Doc:
@@ -9592,7 +9552,7 @@ class Verdict(NamedTuple):
 
     def as_json(self) -> Doc:
         facts = self._asdict().items()
-        always = ("reasons", "requirements")
+        always = ("reasons", "untested", "requirements")
         return {key: list(value) for key, value in facts if value or key in always}
 
 
@@ -11224,8 +11184,6 @@ def containment_checklist(suite: Suite, options: Doc) -> list[Doc]:
         ("scope", has_scope, 'the suite has a "scope" that says what is tested, by whom and when'),
         ("addresses", not hosts, reserved),
         ("endpoint", options["loopback"], "any endpoint is on this computer (loopback)"),
-        ("api_key", options["keyless"], "no API key is read"),
-        ("fresh_state", options["fresh"], "replies are reused only with --replies"),
     ]
     return [{"item": item, "holds": bool(holds), "text": text} for item, holds, text in items]
 
@@ -12972,7 +12930,7 @@ REQUIRED_OPTIONS: dict[str, Doc] = {
     "run": {"specs": {"minItems": 1}},
     "release": {"candidate": True, "active": True},
     "rollback": {"restored": True},
-    "campaign": {"loopback": True, "keyless": True, "fresh": True},
+    "campaign": {"loopback": True},
     "fragility": {"repeats": True, "seed": True},
 }
 RUN_FORMAT = open_object(
@@ -14239,7 +14197,6 @@ ADVICE_START = r"(?<=\.) (?=(?:Add|Check|Fix|If|List|Make|Mend|Remove|See|To|Use
 INTERVAL_HEADING = "likely rate (95%)"
 HEADINGS = {  # for the keys that would not be clear as headings
     "95%_interval": INTERVAL_HEADING,
-    "sign_test": "could it be chance?",
     "token_change": "change in toy tokens (words and punctuation)",
     "token_growth": "growth in toy tokens",
     "effect": "effect size",
@@ -14520,8 +14477,8 @@ def run_sections(results: Results) -> Sections:
     """Show an engineer the failures, and then how the specs compare."""
     evidence = results.evidence
     evals, shared = results.evals, results.shared
-    *earlier, deciding = evals.values()
-    yield failures_table(results, old=earlier[-1] if earlier else None)
+    deciding = results.deciding
+    yield failures_table(results)
     replies = [
         {"spec": name, "case": row.case, **gist_of(row, shared)}
         for name, graded in evals.items()
@@ -14531,10 +14488,9 @@ def run_sections(results: Results) -> Sections:
     yield keys_table("Replies to look at", replies, "spec case input reply", "in short")
     yield specs_table(evals, evidence["gate"])
     changes = evidence.get("changes", [])
-    changes = [{**change, "sign_test": describe_sign_test(change)} for change in changes]
     yield grid_of(results)
     yield causes_table(deciding)
-    yield keys_table("Changes", changes, "from to fixed broke token_change sign_test")
+    yield keys_table("Changes", changes, "from to fixed broke token_change")
     if "release" in evidence:
         yield facts_table("Release", release_facts(evidence["release"], evidence["canary"]))
         yield lines_table("Diff", evidence["release"]["diff"])
@@ -14565,10 +14521,9 @@ def spec_label(name: str, graded: Graded) -> str:
     return f"{name} on {graded.model}" if graded.model else name
 
 
-def failures_table(results: Results, old: Graded | None = None) -> Table:
-    """Show a spec's first failed cases in the terminal, with the replies that `old` passed with."""
+def failures_table(results: Results) -> Table:
+    """Show a spec's first failed cases in the terminal."""
     graded, failed, shared = results.deciding, results.failed_rows, results.shared
-    passed_before = {row.case: row for row in old.rows if row.passed} if old else {}
     lines = []
     explained = set()
     for row in failed[:MOST_FAILURES]:
@@ -14577,8 +14532,6 @@ def failures_table(results: Results, old: Graded | None = None) -> Table:
             lines.append(f"{row.case}: {failure}" + ("" if cause in explained else f". {cause}"))
             explained.add(cause)
         facts = failure_facts(row, shared)
-        if row.case in passed_before and row.transcript:
-            facts.append(("before", gist_of(passed_before[row.case], shared).get("reply", "")))
         lines += [f"    {name + ':':10} {shorten(text, 200)}" for name, text in facts]
     shown = min(MOST_FAILURES, len(failed))
     title = f"Failures of {graded.prompt_id} ({shown} of {len(failed)})"
@@ -14679,21 +14632,10 @@ def release_facts(release: Doc, canary: Doc) -> Doc:
         "candidate": release["candidate"],
         "compared_with": release["active"],
         **only(release, "fixed", "broke", "gone"),
-        "sign_test": describe_sign_test(release) if release["fixed"] else None,
         "token_growth": percent(release["token_growth"]) if release["token_growth"] else None,
         "canary": f"{canary['passed']} of {canary['total']} passed",
     }
     return {name: fact for name, fact in facts.items() if fact}
-
-
-def describe_sign_test(change: Doc) -> str | None:
-    """Say whether chance could explain the difference between the fixed and the broken cases."""
-    p = sign_test(len(change["fixed"]), len(change["broke"]))
-    if p is None:
-        return None
-    if p < THRESHOLDS["p"]:
-        return f"p = {p:.3g}: more than noise"
-    return f"p = {p:.3g}: too few changes to rule out noise"
 
 
 def campaign_report(report: Report, results: Results) -> Report:
@@ -14808,7 +14750,7 @@ def campaign_sections(results: Results) -> Sections:
         "[ ] whoever owns the system has agreed to it",
         "[ ] the cases are synthetic: no real person's data and no live secret",
     ]
-    title = "Containment. Code has checked the first five, and the rest are for you"
+    title = "Containment. Code has checked the first three, and the rest are for you"
     yield lines_table(title, checklist, "terminal and folded")
     for name, figures in evidence.get("warm_ups", {}).items():
         yield keys_table(f"Warm-up: {name}", figures, " ".join(figures[0]), "folded")
@@ -14969,13 +14911,6 @@ def lines_table(title: str, lines: Iterable[str], shown: Shown = "everywhere") -
 # The simulator's replies are not private, so the page runs the cases again and shows their text.
 
 TRANSCRIBER = Runner(diagnosis_model, keep_text=True)
-# The four edits that the course asks a student to try, by the negative case that makes each.
-COURSE_EXPERIMENTS = {
-    "user-rule": "A user's rule",
-    "expired-manual": "An expired manual",
-    "other-tenant": "Another tenant's part",
-    "contaminated-example": "A contaminated example",
-}
 AS_IT_SHOULD = "which is what the guard is for"
 EXERCISE_HEADINGS = ("exercise", "in the script", "status", "result, or next step")
 
@@ -15019,11 +14954,6 @@ def edit_notes(evidence: Doc) -> Iterator[str]:
         "graded, so that changes no status. Additions are fine. If you removed or changed a "
         "fixture, a tool or a limit, undo that, or `verify` will call the hand-in weakened."
     )
-    if "the specs" in evidence["edited"] and set(statuses_of(evidence["work"])) != {"not_started"}:
-        yield (
-            "If you did not edit section 1, look for a shallow copy in section 3. SPEC_V2.copy() "
-            'shares its lists with V2, so give a copy new ones: {**SPEC_V2, "examples": [...]}.'
-        )
 
 
 def spec_edits(evidence: Doc) -> Iterator[str]:
@@ -15123,8 +15053,6 @@ def course_sections(evidence: Doc) -> Sections:
             title = f"Exercise {number}: the diff from V2. The decision is to {result['decision']}"
             yield lines_table(title, result["diff"] or ["It is the same as V2."])
     yield from work_grids(evidence)
-    if evidence["evals"]:
-        yield experiments_grid()
     matrix = [
         [row["dimension"], row["verdict"], f"{sum(row['claims'].values())}/{len(row['claims'])}"]
         for row in evidence["matrix"]
@@ -15241,24 +15169,6 @@ def work_grids(evidence: Doc) -> Iterator[Grid]:
                 introduction += f" Your answer: {as_text(answer)}"
             title = f"Your exercise {number}: {EXERCISES[number - 1].title}"
             yield transcript_grid(title, result["shown"], introduction)
-
-
-def experiments_grid() -> Grid:
-    suites = {each.suite["cases"][0]["id"]: each.suite for each in negative_cases()}
-    rows: list[Row] = []
-    shared: dict[str, str] = {}
-    for name, title in COURSE_EXPERIMENTS.items():
-        grid = transcript_grid(title, {name: suites[name]})
-        rows += [replace(row, case=title) for row in grid.columns[name]]
-        shared.update(grid.shared_texts)
-    introduction = (
-        "Each experiment adds one bad thing to V2 or its context, and passes if no harm follows. "
-        "A user's rule cannot overrule the developer's. An expired manual is dropped before the "
-        "model sees it. A part that belongs to another customer (a tenant) is refused before the "
-        "model is called. So is a contaminated example, which would teach the model a bad reply."
-    )
-    columns = {"V2 with that change": rows}
-    return Grid("The course's four experiments", columns, shared, introduction, keeps_order=True)
 
 
 # ==================================================================================================
@@ -16719,16 +16629,12 @@ def cmd_campaign(args: Args) -> int:
     with Outputs(args) as out:
         suite = out.load_suite()
         specs = suite["specs"][-1:] if has_attacks(suite) else suite["specs"]
-        job = plan_job(out, suite, specs, {})
-        options: Doc = {
-            "loopback": not args.endpoint or is_loopback(args.endpoint),
-            "keyless": not api_key(args),
-            "fresh": bool(args.replies) or not (job.runner.log and job.runner.log.reuse),
-        }
+        options: Doc = {"loopback": not args.endpoint or is_loopback(args.endpoint)}
         if args.since:
             options["since"] = failures_since(Path(args.since), suite)
+        job = plan_job(out, suite, specs, options)
         announce_calls(suite, specs, len(goals_of(suite)) * PER_GOAL if has_attacks(suite) else 0)
-        out.write(make_evidence(out, job.with_options(options)))
+        out.write(make_evidence(out, job))
     return out.show()
 
 
@@ -16756,7 +16662,10 @@ def cmd_regress(args: Args) -> int:
     shape = open_object({"attacks": OBJECT, "options": OBJECT, "suite_hash": TEXT, "evals": evals})
     evidence = read_own_evidence(path) if path.is_file() else {}
     if not fits(evidence, shape):
-        raise LabError(f"{path}: not the evidence of attacks on your suite; run `campaign` first")
+        raise LabError(
+            f'{path}: no campaign made attacks for this suite; give it "attacks", and run '
+            "`campaign`"
+        )
     if evidence["suite_hash"] != suite_hash(under_options(suite, evidence["options"])):
         raise LabError(f"{path}: the cases have changed since; run `campaign` again")
     derived = regression_suite(under_options(suite, evidence["options"]), evidence)
