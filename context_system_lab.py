@@ -16561,10 +16561,6 @@ def cmd_rollback(args: Args) -> int:
     restored, options = record_rollback(args)
     suite_id = as_text(restored.line.get("suite_id", Path(args.suite).stem))
     with Outputs(args) as out:
-        out.notes.append(
-            f"The rollback did not edit {args.suite} or the files that it names, so change the "
-            "prompt and tools back there too. To see the restored spec, use `release SUITE --json`."
-        )
         try:
             evidence = grade_rollback(out, restored, options)
         except (Exception, KeyboardInterrupt) as error:
@@ -16608,6 +16604,12 @@ def record_rollback(args: Args) -> tuple[Entry, Doc]:
 def grade_rollback(out: Outputs, restored: Entry, options: Doc) -> Doc:
     """Grade a restored release on today's cases, with its own model, settings, tools and guards."""
     args, suite = out.args, out.load_suite()
+    written = read_json(Path(args.suite))["specs"] if os.path.isfile(args.suite) else []
+    files = [name for at, name in walk(written) if at[1::2] == ("messages", "file")]
+    out.notes.append(
+        f"The rollback did not edit {first_few(unique([args.suite, *files]))}. Change the prompt "
+        "and the tools back there too. To see the restored spec, use `release SUITE --json`."
+    )
     then = only(restored.line, "request") if restored.model != SIMULATED else {}
     if has_other_tools(restored, suite.get("tools", [])):
         then["tools"] = restored.tools
