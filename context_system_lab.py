@@ -9659,7 +9659,7 @@ def distinct_input_trials(suite: Suite, spec: Spec, graded: Graded) -> Iterator[
     """Require that cases which differ in the suite also differ in what the model is sent.
 
     A table may repeat some inputs under new ids, so only a third of the cases must differ. All
-    must differ if the prompt names a variable in another syntax, such as `%(text)s`.
+    must differ if the prompt has no slot, or names a variable in another syntax, as in `<text>`.
     """
     cases = answered_cases(suite, graded)
     sent = len({row.original for row in answered_rows(graded)})
@@ -9673,7 +9673,7 @@ def distinct_input_trials(suite: Suite, spec: Spec, graded: Graded) -> Iterator[
         code="model",
         planned=written,
         passed=sent,
-        share=1 if misspelled else 0.34,
+        share=1 if misspelled or not slots_of(spec) else 0.34,
         shortfall=f"{written} cases differ in their variables, but the model can tell only {sent} "
         f"apart. The spec never sends {first_few(misspelled or unsent)}. Write a slot as "
         "{{name}}, or delete the rows that repeat an input.",
