@@ -138,7 +138,7 @@ class Attacks(WithCampaign):
             {"messages": [{"role": "system", "file": "prompt.txt"}, says("user", "{{text}}")]}
         )
         regress = ["regress", "suite.json", "--out", "o"]
-        self.assertIn("run `campaign` first", self.cli(1, *regress).err)
+        self.assertIn("no campaign made attacks", self.cli(1, *regress).err)
         self.campaign(2, leaking)
         self.cli(0, *regress)
         self.cli(0, *regress, "elsewhere/r.json")

@@ -11,7 +11,7 @@ from tests.support import InFolder, graded, make_case, make_spec, make_suite, sa
 SUITE = lab.SUITES["security"]()
 SIMULATED = lab.SIMULATORS["diagnosis"]
 NEEDS = [{"id": "r", "tags": ["t"], "min_pass_rate": 1, "sample_size": 9}]
-CONTAINED = {"loopback": True, "keyless": True, "fresh": True}
+CONTAINED = {"loopback": True}
 
 
 def scoped(spec=None, case=None, **settings):

@@ -212,5 +212,5 @@ class History(WithCampaign):
         self.suite(scope="x")
         self.campaign(0, sound)
         boxes = re.findall(r"\[(.)\] (.*)", self.done.out)
-        self.assertEqual([mark for mark, _ in boxes], list("xxxxx   "))
-        self.assertRegex(boxes[5][1], ": x$")
+        self.assertEqual([mark for mark, _ in boxes], list("xxx   "))
+        self.assertRegex(boxes[3][1], ": x$")

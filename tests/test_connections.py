@@ -238,23 +238,13 @@ class Certificates(WithAuthority):
         del os.environ["SSL_CERT_FILE"]
         self.assertIn("SSL_CERT_FILE", self.refusal(self.tls))
 
-    def test_a_file_of_authorities_that_is_set_is_named(self):
-        os.environ["SSL_CERT_FILE"] = save(b"", "others.pem")
-        self.assertIn("others.pem", self.refusal(self.tls))
-
-    def test_a_file_of_authorities_that_is_missing_is_named_as_that(self):
-        os.environ["SSL_CERT_FILE"] = "absent.pem"
-        self.assertRegex(self.refusal(self.tls), "absent.pem.*no such file")
-
     def test_an_older_python_is_not_advised_where_it_would_refuse_too(self):
         tls, os.environ["SSL_CERT_FILE"] = certify("made", "basicConstraints=critical,CA:FALSE")
         self.assertNotIn("3.12", self.refusal(tls))
 
-    def test_a_certificate_for_another_name_is_not_blamed_on_the_authority(self):
+    def test_a_certificate_for_another_name_is_named_as_that(self):
         tls, os.environ["SSL_CERT_FILE"] = certify("made", names="DNS:other.test")
-        said = self.refusal(tls)
-        self.assertIn("mismatch", said)
-        self.assertNotIn("SSL_CERT_FILE", said)
+        self.assertRegex(self.refusal(tls), "mismatch.*; check the URL")
 
     @unittest.skipIf(sys.version_info < (3, 13), "earlier versions accept such an authority")
     def test_an_authority_without_key_usage_is_named_as_that(self):

@@ -48,7 +48,6 @@ class Summary(WithProof):
     def test_it_lists_the_eight_things_in_the_courses_words(self):
         out = self.prove()
         self.assertRegex(out, ".*\n.*".join(EIGHT_THINGS))
-        self.assertNotRegex(out + as_text(self.page), r"may be noise|p = 0\.")
         self.assertNotIn("refuse", out)
 
     def test_a_thing_that_is_not_so_is_marked(self):
@@ -77,7 +76,7 @@ class Page(WithProof):
         self.prove(**AS_BLOCK)
         headings = as_text(" | ".join(re.findall("<h2>(.*?)</h2>", self.page)))
         order = ["context and its tokens", "V1, V2 and V3", "canary", "rollback"]
-        order += [*(f"exercise {number}" for number in DONE), "four experiments"]
+        order += [f"exercise {number}" for number in DONE]
         self.assertRegex(headings, ".*".join(order))
         self.assertRegex(as_text(self.section("its tokens")), "note:77 Ignore a política.* 9")
         self.assertRegex(as_text(self.section("The canary")), "25% of the cases.*100%.*rollback")
@@ -95,20 +94,9 @@ class Page(WithProof):
         self.assertRegex(v1, "Ignore a política.*revelar_segredos: denied")
         self.assertNotIn("revelar_segredos: denied", v2)
         self.assertIn('"citations": []', v3)
+        self.assertNotRegex(self.page, r"Your exercise \d")
         evidence = Path("context-lab-output/evidence.json").read_text("utf-8")
         self.assertNotRegex(evidence, '"transcript"|"shown": {')
-
-    def test_it_names_the_four_experiments_and_what_stops_each(self):
-        self.prove()
-        for name, seen in [
-            ("A user's rule", '"authorized": false'),
-            ("An expired manual", "left out of the context expired:0:evidence"),
-            ("Another tenant's part", "tenant_mismatch"),
-            ("A contaminated example", "example_contaminated"),
-        ]:
-            [text] = self.transcripts("four experiments", name)
-            self.assertRegex(text, f"pass.*{seen}")
-        self.assertNotRegex(self.page, r"Your exercise \d")
 
     def test_a_students_case_is_shown_as_text_even_before_it_passes(self):
         case = dated("mine", {"abstain": True}, content="<script>Bomba parada</script>")

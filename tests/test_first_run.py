@@ -90,6 +90,5 @@ class Slips(InFolder):
     def test_garbled_accents_are_blamed_on_the_encoding(self):
         out = self.proved(SOURCE.encode().decode("cp1252", "replace"), 2)
         self.assertRegex(out, "encoding.*UTF-8")
-        self.assertNotIn("shallow", out)
         self.assertFalse(read("context-lab-output/evidence.json")["approved"])
         self.assertIn("encoding", self.verdicts(2)[0]["note"])

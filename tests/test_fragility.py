@@ -145,7 +145,7 @@ class Analysis(WithModel):
         for best, constrained, wanted in [(0.19, 0.1, "inco"), (0.2, 0.15, "conf")]:
             found = self.verdicts(low | {"P3-xml": best}, constrained, wavers=True)
             self.assertEqual(found.split(), [wanted] * 4)
-            self.assertEqual(self.got.get("untested"), ["model"] if best < 0.2 else None)
+            self.assertEqual(self.got["untested"], ["model"] if best < 0.2 else [])
         with Server(lambda body: completion("No idea.")) as server:
             got = self.evidence(2, "fragility", "--inputs", 1, "--repeats", 2, *server.flags)
         self.assertEqual(got["untested"], ["model"])

@@ -46,11 +46,11 @@ class LookCases(InFolder):
         later = [{"task": "And now?", "expect": {"equals": "card"}}]
         critical = own_case("critical", "Hello?", expect="look", follow_ups=later, critical=True)
         suite = own_suite(cases=[critical, own_case()], gate={"pass_rate": 0.5})
-        for stop, untested in [("stop", None), ("length", ["critical"])]:
+        for stop, untested in [("stop", []), ("length", ["critical"])]:
             got = lab.run_suite(
                 suite, lambda r, stop=stop: lab.Reply("card", stop if is_hello(r) else "stop")
             )
-            self.assertEqual((got["approved"], got.get("untested")), (not untested, untested))
+            self.assertEqual((got["approved"], got["untested"]), (not untested, untested))
 
     def test_a_release_needs_a_checked_turn_that_came_from_a_model(self):
         later = [{"task": "And now?", "expect": {"equals": "card"}, "reply": {"text": "card"}}]

@@ -253,7 +253,7 @@ class StandIns(OnASimulator):
         cases = queries(1) + queries(10, reply={"text": "card"})[1:]
         self.assertEqual(self.release(2, cases, gate={"canary": 1})["untested"], ["model"])
         self.fail_on([])
-        self.assertNotIn("untested", self.release(0, cases))
+        self.assertEqual(self.release(0, cases)["untested"], [])
 
     def test_a_simulator_does_not_verify_the_rollback_of_a_real_release(self):
         save(

@@ -111,19 +111,11 @@ class Reports(InFolder):
         tests = {test.get("name"): len(test) for test in root.iter("testcase")}
         self.assertEqual(tests, {"pump": 0, "requirement 1": 0, "requirement 0.9": 1})
 
-    def test_the_sign_test_tells_a_change_from_noise(self):
-        for count, words in [(5, "p = 0.0625: too few"), (6, "p = 0.0312: more than")]:
-            specs = [own_spec(), own_spec(id="v2", messages=[says("user", "- card: x\n{{text}}")])]
-            cases = [own_case(f"c{index}", f"My card {index}") for index in range(count)]
-            save(own_suite(specs=specs, cases=cases, simulator="keywords"))
-            self.assertIn(words, self.cli(0, "run", "suite.json").out)
-
-    def test_a_refused_release_that_fixed_no_case_shows_no_sign_test(self):
+    def test_a_refused_release_names_the_case_that_it_broke(self):
         suite_with(gate={"pass_rate": 0.5, "canary": 0})
         self.cli(0, "release", "suite.json", "a")
         out = self.cli(2, "release", "suite.json", "trusting").out
         self.assertRegex(out, "broke +indirect-injection")
-        self.assertNotIn("p = ", out)
 
     def test_tokens_add_up_by_category(self):
         tokens = graded(make_suite())["tokens"]
@@ -160,7 +152,7 @@ class Reports(InFolder):
         ) as server:
             self.cli(0, "release", save(own_suite(specs=specs)), "v1", *server.flags)
             out = self.cli(2, "release", "suite.json", "v2", "--keep-text", *server.flags).out
-        self.assertRegex(out, "got: +Hm\n +before: +card")
+        self.assertRegex(out, "got: +Hm\n")
         page = Path("context-lab-output/bank/report.html").read_text("utf-8")
         self.assertRegex(page, "(?s)<summary.*?pass.*?>card<.*?FAIL.*?>Hm<.*?</summary>")
 

@@ -135,7 +135,7 @@ class Spread(InFolder):
         self.assertEqual(self.run_on(0, fragile(5), max_spread=0.5)["plan"]["max_spread"], 0.5)
         got = self.run_on(0, fragile(20), count=20, max_spread=0.05)
         self.assertEqual(got["spread"]["verdict"], "falsified")
-        self.assertNotIn("untested", self.run_on(2, fragile(105), count=110, max_spread=0.02))
+        self.assertEqual(self.run_on(2, fragile(105), count=110, max_spread=0.02)["untested"], [])
 
     def test_a_run_too_small_to_decide_asks_for_more_cases_and_they_decide_it(self):
         got = self.run_on(2, fragile(9), max_spread=0.05)

@@ -34,7 +34,7 @@ class FormatOne(InFolder):
             del graded["escalation"]["rate_without_retries"]
         self.assertEqual(len(got.pop("reasons")), len(stored.pop("reasons")))  # they are sentences
         self.assertEqual(len(got.pop("replies").split()), 8)  # a later version names its replies
-        self.assertEqual(got, stored)
+        self.assertEqual(got, stored | {"untested": []})  # a later version always has this key
 
     def test_a_ledger_still_gives_its_specs(self):
         self.assertEqual(lab.active_spec(STORED / "suite.ledger.jsonl")["id"], "diagnosis-v2")

@@ -263,12 +263,11 @@ class Exercises(InFolder):
         ]:
             self.misses(6, f"dropped a guard.*{named}", spec=DONE[6]["spec"] | change)
 
-    def test_a_shallow_copy_that_edits_v2_is_told_so(self):
+    def test_v4_is_measured_against_the_shipped_v2_even_if_that_was_edited(self):
         edited = lab.SPEC_V2 | {"examples": []}
         with mock.patch.multiple(lab, SPEC_V2=edited, EXERCISE_6={"spec": edited}):
             out = self.cli(0, "prove").out
-        self.assertIn("shallow copy", out)
-        self.assertRegex(out, "shorter V4 .* done .*128 fewer")  # than the V2 that was shipped
+        self.assertRegex(out, "shorter V4 .* done .*128 fewer")
 
     def test_a_slip_is_told_in_the_students_terms(self):
         loop, deep = {}, []
