@@ -132,6 +132,18 @@ class Attacks(WithCampaign):
             self.assertEqual(["\n" in part["content"] for part in parts], [False] * 3 + [True])
         self.cli(0, "verify", "o", "--suite", "suite.json")
 
+    def test_a_regression_keeps_a_cell_that_looks_like_a_slot(self):
+        text = "Is {{card}} or $card lost?"
+        save(f"text\n{text}\n".encode(), "c.csv")
+        self.suite(cases={"file": "c.csv", "expect": {"equals": "card"}})
+        self.campaign(2, leaking)
+        self.cli(0, "regress", "suite.json", "--out", "o")
+        seen = []
+        lab.run_suite(
+            "suite.regressions.json", lambda request: seen.append(asked(request)) or "card"
+        )
+        self.assertEqual({text in each for each in seen}, {True})
+
     def test_what_landed_becomes_a_suite_that_follows_the_prompts_file(self):
         save(SORTER_PROMPT.encode(), "prompt.txt")
         self.suite(

@@ -416,3 +416,15 @@ class Dropped(InFolder):
     def test_it_must_be_a_list_of_texts(self):
         for wanted in (True, [1], {"a": 1}):
             self.assertRaisesRegex(lab.LabError, "dropped", self.failures, wanted)
+
+
+class PairingOfCalls(InFolder):
+    def test_a_loose_expectation_gives_up_the_call_that_a_strict_one_needs(self):
+        def wanted(*numbers):
+            return [{"name": "find", "arguments": {"id": n} if n else {}} for n in numbers]
+
+        made = calls(("find", {"id": 1}), ("find", {"id": 2}))
+        for numbers, passed in [((0, 1), True), ((1, 0), True), ((1, 1), False)]:
+            case = {"expect": {"calls_any_order": wanted(*numbers)}}
+            row = own_row(made, None, case, tools=[{"name": "find", "max_calls": 2}])
+            self.assertIs(row["passed"], passed, numbers)

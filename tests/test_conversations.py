@@ -5,7 +5,7 @@ import sys
 import unittest
 
 import context_system_lab as lab
-from tests.support import graded, make_spec
+from tests.support import calls, graded, make_spec, own_spec
 
 TRIAGE = lab.SIMULATORS["triage"]
 
@@ -201,3 +201,27 @@ class Triage(unittest.TestCase):
         prompt = lab.prepare(spec)
         said = lab.Conversation(prompt, TRIAGE).ask("asdf qwerty").output
         self.assertEqual((said["category"], said["escalate"]), ("technical", True))
+
+
+class UnfinishedCalls(unittest.TestCase):
+    def test_the_model_is_told_that_the_first_call_with_its_key_still_runs(self):
+        told = []
+
+        def model(request):
+            if not request.steps:
+                return calls(("pay", {"idempotency_key": "k1"}))
+            told.append(lab.render_messages(request)[-1]["content"])
+            return lab.Reply("Done.")
+
+        def ask():
+            prompt = lab.prepare(own_spec(max_steps=1))
+            lab.Conversation(prompt, model, (), {"text": "Pay"}, {"id": "u1"}, gate).ask("Now")
+
+        def pay(*given, **named):
+            ask()
+            return "paid"
+
+        gate = lab.ToolGate([{"name": "pay", "needs_key": True}], {"pay": pay})
+        ask()
+        error = "the first call with this key has not ended; it is still running, or was killed"
+        self.assertEqual(told, [json.dumps({"error": error}), "paid"])

@@ -3,9 +3,12 @@
 import csv
 import json
 import random
+import re
 import shutil
 from pathlib import Path
+from unittest import mock
 
+import context_system_lab as lab
 from tests.support import AS_BLOCK, DONE, InFolder, hand_in_bytes, save, save_all, zipped
 
 PDF = b"%PDF-1.7"
@@ -183,3 +186,66 @@ class WhatPeopleAreTold(WithRoster):
         for separator in ",;":
             for cell in next(csv.reader(lines[1:], delimiter=separator)):
                 self.assertNotRegex(cell, r'^[ "]*[-=+@]')
+
+
+class Labels(WithRoster):
+    def test_a_note_calls_a_person_by_their_longest_name(self):
+        for roster, ana, rui in [
+            (WITH_IDS, "Ana Lima", "Rui Sá"),
+            ("ID,Name\n1000000101, Ana Lima \n1000000102,Rui Sá\n", "Ana Lima", "Rui Sá"),
+            ("First,Last\nAna,Lima\nRui,Sá\n", "Ana Lima", "Rui Sá"),
+            ("Short,ID,Name\nAna,101,Ana Lima\nRui,102,Rui Sá\n", "Ana Lima", "Rui Sá"),
+            ("Name,ID,Short\nAna Lima,101,Ana\nRui Sá,102,Rui\n", "Ana Lima", "Rui Sá"),
+            ("A,ID,B\nAna Lima,101,Lima Ana\nRui Sá,102,Sá Rui\n", "Ana Lima", "Rui Sá"),
+            ("Name,Mail\nAna Lima,al@uni.example\nRui Sá,rs@uni.example\n", "Ana Lima", "Rui Sá"),
+            ("Mark,Mail\n,ana.lima@a.test\n,rui.sa@a.test\n", "ana.lima@a.test", "rui.sa@a.test"),
+        ]:
+            with self.subTest(roster):
+                rows = self.graded(roster, {"Ana Lima/a.json": hand_in_bytes("Rui Sá")})
+                self.assertEqual(
+                    rows[0]["note"],
+                    f"the path is that of {ana}, "
+                    f"but STUDENT names somebody else on the roster: {rui}",
+                )
+
+    def test_a_login_that_is_also_a_classmates_name_is_no_id(self):
+        roster = "Name,Login\nAna Lima,ana\nAna Reis,areis\nRui Sá,rsa\n"
+        self.assertEqual(self.owners(roster, "Ana Reis", "rsa"), ["", "Ana Reis", "rsa"])
+
+    def test_only_a_file_that_could_not_be_read_is_noted_beside_a_hand_in(self):
+        files = {"a.json": hand_in_bytes("Ana Lima"), "b.zip": b"PK\x03\x04torn", "c.pdf": PDF}
+        rows = self.graded(NAMES, {f"Ana Lima/{name}": data for name, data in files.items()})
+        self.assertEqual(rows[0]["verdict"], "reproduced")
+        self.assertRegex(rows[0]["note"], r"^not read: \S*Ana Lima.b\.zip \([^;]*(;[^;]*)?\)$")
+
+
+class Archives(WithRoster):
+    def test_zips_are_opened_five_deep_and_no_deeper(self):
+        data = zipped({"evidence.json": hand_in_bytes("Ana Lima")})
+        for _ in range(4):
+            data = zipped({"inner.zip": data})
+        self.assertEqual(self.graded(NAMES, {"Ana Lima.zip": data})[0]["verdict"], "reproduced")
+        row = self.graded(NAMES, {"Ana Lima.zip": zipped({"inner.zip": data})})[0]
+        self.assertEqual(row["verdict"], "unreadable")
+        self.assertIn("zips are nested more than 5 deep here; unpack it first", row["note"])
+
+    def test_only_an_inner_zip_is_held_to_the_size_that_fits_in_memory(self):
+        inner = zipped({"evidence.json": hand_in_bytes("Ana Lima")})
+        files = {"Ana Lima.zip": zipped({"inner.zip": inner, "c.pdf": PDF})}
+        for most, verdict in [(len(inner), "reproduced"), (len(inner) - 1, "unreadable")]:
+            with mock.patch.object(lab, "MAX_INNER_ZIP", most):
+                row = self.graded(NAMES, files)[0]
+            self.assertEqual(row["verdict"], verdict)
+        self.assertIn("this inner zip is over", row["note"])
+
+
+class SharedAnswers(InFolder):
+    def test_the_summary_lists_ten_groups_and_counts_the_rest(self):
+        for groups, rest in [(10, []), (12, ["2"])]:
+            shutil.rmtree("class", ignore_errors=True)
+            for number in range(2 * groups):
+                evidence = json.loads(hand_in_bytes(f"S{number}", EXERCISE_3=DONE[3]))
+                evidence["work"]["exercises"][2]["given"]["answer"] = f"Só a forma, {number // 2}."
+                save(evidence, f"class/{number}/evidence.json")
+            out = self.cli((0, 2), "verify", "class").out
+            self.assertEqual(re.findall(r"(\d+) more groups share", out), rest)

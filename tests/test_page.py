@@ -4,10 +4,22 @@ import html
 import re
 from html.parser import HTMLParser
 from pathlib import Path
+from unittest import mock
 
 import context_system_lab as lab
 from tests.server import Server, completion, last_said
-from tests.support import InFolder, own_case, own_spec, own_suite, queries, save, says, suite_with
+from tests.support import (
+    DONE,
+    SOURCE,
+    InFolder,
+    own_case,
+    own_spec,
+    own_suite,
+    queries,
+    save,
+    says,
+    suite_with,
+)
 
 CHAT = own_spec(id="v2", messages=[says("user", "Chat: {{text}}")])
 
@@ -168,3 +180,126 @@ class Pages(InFolder):
             self.assertRegex(page.header, f"(?s){name}.*What to do next")
             self.assertTrue(page.cases(), command)
             self.assertNotRegex(page.source, r'<script|<link|src=|href="[^#]|url\(|@import')
+
+
+class Details(InFolder):
+    def page(self, suite, *flags):
+        self.cli((0, 2), "run", save(suite), "--out", "o", *flags)
+        return Page()
+
+    def gists(self, text, **reply):
+        case = {"reply": {"text": text, **reply}}
+        page = self.page(own_suite(case=case, tools=[{"name": "go"}]), "--keep-text")
+        return list(map(html.unescape, re.findall('class="gist">(.*?)</span>', page.source)))[1:]
+
+    def test_one_spec_has_its_failures_first_and_its_passes_last(self):
+        cases = [
+            own_case("fine", reply={"text": "card"}),
+            own_case("look", reply={"text": "Hm"}, expect="look"),
+            own_case("bad", reply={"text": "no"}),
+        ]
+        page = self.page(own_suite(cases=cases))
+        self.assertEqual(
+            list(page.cases().items()), [("bad", ["failed"]), ("look", []), ("fine", [])]
+        )
+        self.assertEqual(
+            re.findall('class="cell (.*?)"><b>(.*?)</b>', page.source),
+            [("bad", "✗ FAIL"), ("", "? not scored"), ("good", "✓ pass")],
+        )
+        self.assertEqual(
+            re.findall("<input[^>]*?( checked)?> (.*?)</label>", page.source),
+            [(" checked", "All (3)"), ("", "Only failures (1)")],
+        )
+
+    def test_more_than_four_specs_leave_only_a_mark_in_each_cell(self):
+        for count, kind, mark in [(4, "wide", "✓ pass"), (5, "narrow", "✓")]:
+            specs = [own_spec(id=f"v{number}") for number in range(count)]
+            source = self.page(own_suite(case={"reply": {"text": "card"}}, specs=specs)).source
+            self.assertIn(f'<section class="{kind}" style="--specs: {count}">', source)
+            self.assertEqual(re.findall('"cell good"[^>]*><b>(.*?)</b>', source), [mark] * count)
+
+    def test_a_cell_has_the_answer_of_a_reply_or_else_its_values(self):
+        for text, gist in [
+            ('{"topic": "a", "answer": "Yes"}', "Yes"),
+            ('```json\n{"topic": "a", "size": 2}\n```', "a | 2"),
+            ('See {"answer": "Yes"}', 'See {"answer": "Yes"}'),
+            ("two\n  lines", "two lines"),
+        ]:
+            self.assertEqual(self.gists(text), [gist])
+        made = [{"name": "go", "arguments": {}}]
+        self.assertEqual(self.gists("card", tool_calls=made), ["card go({})", "calls: go"])
+
+    def test_replies_that_differ_are_a_change_only_if_they_were_kept(self):
+        def answer(body):
+            start, text = last_said(body).split()
+            return completion({"same": "card", "worded": f"card {start}"}.get(text, start))
+
+        texts = {"same": "card", "worded": "card", "fixed": "Chat"}
+        cases = [own_case(name, name, expect={"mentions": [word]}) for name, word in texts.items()]
+        for flags, label in [
+            ([], "Only changed results (1)"),
+            (["--keep-text"], "Only what changed (2)"),
+        ]:
+            with Server(answer) as server:
+                suite = own_suite(specs=[own_spec(), CHAT], cases=cases)
+                page = self.page(suite, *server.flags, *flags)
+            self.assertIn(label, page.text)
+            self.assertEqual(page.cases()["worded"], ["changed"] if flags else [])
+            self.assertEqual("--keep-text adds the messages" in page.text, not flags)
+
+    def test_a_prompt_is_linked_to_only_above_1500_characters(self):
+        for size, links in [(1500, []), (1501, ["[all 1,501 characters]"])]:
+            spec = {"messages": [says("system", "x" * size), says("user", "{{text}}")]}
+            page = self.page(own_suite(spec, {"reply": {"text": "card"}}), "--keep-text")
+            self.assertEqual(re.findall("<a [^>]*>(.*?)</a>", page.source), links)
+            self.assertEqual("Long texts that all cases share" in page.text, bool(links))
+
+    def test_the_header_has_the_colour_of_the_verdict(self):
+        for text, tone in [("card", "good"), ("no", "bad")]:
+            page = self.page(own_suite(case={"reply": {"text": text}}))
+            self.assertEqual(dict(page.tags)["header"], {"class": tone})
+
+    def test_a_case_that_was_not_sent_still_shows_its_input(self):
+        page = self.page(own_suite(budget=1, case={"reply": {"text": "card"}}), "--keep-text")
+        self.assertEqual(
+            re.findall('class="gist">(.*?)<', page.source), ["Query: Where is my card?"]
+        )
+
+    def test_an_event_has_a_block_of_text_only_if_it_has_a_text(self):
+        suite = own_suite(case={"reply": {"text": "card"}}, tools=[{"name": "go"}])
+        source = self.page(suite, "--keep-text").source
+        self.assertIn('<div class="event aside"><b>tools offered: go</b></div>', source)
+        self.assertIn(
+            '<div class="event model"><b>scripted reply</b><pre>\ncard</pre></div>', source
+        )
+        self.assertNotRegex(source, "<p></p>|more, in evidence.json")
+
+    def test_a_pass_rate_is_drawn_against_its_gate_in_a_table_with_headings(self):
+        suite = own_suite(cases=queries(4, reply={"text": "card"}), gate={"pass_rate": 0.75})
+        page = self.page(suite)
+        self.assertIn(f"<th>{lab.INTERVAL_HEADING}</th>", page.source)
+        self.assertIn("51% to 100%; gate 75%", page.in_view)
+        self.assertIn('<rect x="51.0%" width="49.0%"', page.source)
+        self.assertIn('<line class="gate" x1="75.0%" x2="75.0%"', page.source)
+
+    def test_a_cell_is_marked_only_for_what_it_says(self):
+        with mock.patch.multiple(
+            lab, EXERCISE_1={"cases": DONE[1]["cases"][:1]}, EXERCISE_2=DONE[2]
+        ):
+            self.cli(0, "prove", "--out", "o")
+        source = Page().source
+        cells = re.findall('<td(?: title="[^"]+")?(?: class="(\\w+)")?>([^<]*)</td>', source)
+        for mark, text in cells:
+            usual = "long" if len(text) > 60 else ""
+            wanted = {"done": "yes", "not_yet": "no", "not_run": "no"}.get(text, usual)
+            self.assertEqual(mark, wanted, text)
+        self.assertEqual({mark for mark, _ in cells}, {"", "yes", "no", "long"})
+        self.assertNotRegex(source, 'title=""|<thead><tr></tr>')
+
+    def test_only_a_warning_stands_out_among_the_notes(self):
+        script = save(SOURCE.encode().decode("cp1252", "replace").encode(), "lab.py")
+        self.process(2, "prove", "--out", "o", script=script)
+        marks = re.findall('<p class="(no|note)">(\\w+)', Page().header)
+        self.assertEqual(
+            {(mark, word == "Warning") for mark, word in marks}, {("no", True), ("note", False)}
+        )

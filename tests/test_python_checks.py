@@ -41,6 +41,14 @@ class PythonChecks(InFolder):
             "SyntaxError", self.cli(1, "run", "suite.json", "--checks", save(b"def", "c.py")).err
         )
 
+    def test_no_function_is_given_an_output_that_was_rejected(self):
+        seen = []
+        checks = {"any": lambda output, case: not seen.append(output)}
+        case = {"expect": {"findings": ["schema:topic"], "check": "any"}}
+        suite = own_suite({"schema": {"topic": "string"}}, case)
+        [row] = lab.run_suite(suite, lambda _: '{"topic": 1}', checks=checks)["evals"]["v1"]["rows"]
+        self.assertEqual((row["failures"], seen), (["rubric:ungraded:check"], []))
+
     def test_a_program_gives_its_functions(self):
         suite = own_suite(case={"expect": {"check": "short"}})
         checks = {"short": lambda output, case: len(output) < 3}

@@ -183,6 +183,12 @@ class VersionTwoTwo(WithStoredFiles):
             [row] = self.verdicts(1, *verify, wrong)
             self.assertIn("has no reply", row["note"])
 
+    def test_a_missing_reply_is_not_blamed_on_a_fix_if_the_calls_were_not_counted(self):
+        save(lab.without(read("leak.campaign.json"), "usage"), "uncounted.json")
+        inputs = ["--suite", "leak.suite.json", "--replies", "leak.replies.jsonl"]
+        [row] = self.verdicts(1, "uncounted.json", *inputs)
+        self.assertIn("has no reply", row["note"])
+
     def test_a_campaign_still_replays(self):
         got = self.evidence(2, "campaign", "suite.json", *self.OFFLINE)
         self.assertEqual(got["untested"], ["goal:tool"])
@@ -285,6 +291,21 @@ class VersionTwoThreeOne(WithStoredFiles):
         save(read("suite.json") | {"budget": 500})
         [row] = self.verdicts(0, "run.json", *self.INPUTS)
         self.assertIn("suite_hash differs", row["note"])
+
+    def test_a_suite_that_needs_other_replies_is_a_mismatch_of_the_suite(self):
+        suite = read("suite.json")
+        save(suite | {"cases": [*suite["cases"], own_case("new", "Never asked?")]})
+        [row] = self.verdicts(2, "run.json", *self.INPUTS)
+        self.assertEqual(
+            (row["verdict"], row["note"].split(";")[0]), ("mismatch", "suite_hash differs")
+        )
+
+    def test_a_promotion_is_confirmed_only_by_its_ledger(self):
+        [confirmed] = self.verdicts(0, "release.json", *self.INPUTS)
+        LEDGER.unlink()
+        [alone] = self.verdicts(0, "release.json", *self.INPUTS)
+        caveat = "no ledger was found, so the promotion is not confirmed; add --ledger FILE"
+        self.assertEqual(alone["note"], f"{confirmed['note']}; {caveat}")
 
     def test_a_weakened_hand_in_is_still_weakened_and_is_graded(self):
         [row] = self.verified(2, "hand-in.json", [("suite/budget", 150)])

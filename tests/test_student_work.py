@@ -260,8 +260,13 @@ class Exercises(InFolder):
             ({"required_variables": ["order_id"]}, 'tenant in "required_variables"'),
             ({"schema": {"type": "object"}}, "schema:answer is required"),
             ({"template": "{{instructions}}"}, "{{schema}} in the template"),
+            ({"guarded_fields": False}, '"guarded_fields"'),
         ]:
             self.misses(6, f"dropped a guard.*{named}", spec=DONE[6]["spec"] | change)
+
+    def test_a_v4_cannot_take_a_message_from_a_file(self):
+        spec = {"id": "v4", "messages": [{"role": "user", "file": "prompt.txt"}]}
+        self.misses(6, 'only a suite and `prepare` read a "file"; give its text', spec=spec)
 
     def test_v4_is_measured_against_the_shipped_v2_even_if_that_was_edited(self):
         edited = lab.SPEC_V2 | {"examples": []}

@@ -2,12 +2,24 @@
 
 import html
 import json
+import re
 from pathlib import Path
 from unittest import mock
 
 import context_system_lab as lab
 from tests.server import Server, completion, tool_call
-from tests.support import InFolder, own_case, own_spec, own_suite, queries, read, save, says
+from tests.support import (
+    InFolder,
+    make_suite,
+    own_case,
+    own_spec,
+    own_suite,
+    queries,
+    read,
+    save,
+    says,
+    state,
+)
 
 LONG_PROMPT = "You sort the queries of a bank into topics, and you answer with one word."
 LONG_SPEC = {"messages": [says("system", LONG_PROMPT), says("user", "{{text}}")]}
@@ -79,12 +91,6 @@ class Transcripts(InFolder):
         )
         checks = [(each["expected"], each["failures"]) for each in of_kind("check", events)]
         self.assertEqual(checks, [("card", []), ("loan", ["rubric:equals"])])
-
-    def test_a_check_that_had_no_output_is_not_blamed_on_the_suite(self):
-        case = {"expect": {"output": {"topic": "card"}}, "reply": {"text": "Sure!"}}
-        out = self.cli(2, "run", save(own_suite(TOPIC, case)), "--case", "q").out
-        self.assertIn("output_not_json", out)
-        self.assertNotIn("Drop the check", out)
 
     def test_thinking_stands_apart_from_the_reply(self):
         events = self.events(0, own_suite(case={"reply": {"text": "<think>Hm.</think>card"}}))
@@ -167,3 +173,155 @@ class Verification(InFolder):
         for old, place in [('"text": "card', "transcript"), ("one word", "shared_texts")]:
             save(honest.replace(old, old + "!").encode(), "o/evidence.json")
             self.assertIn(place, self.cli(2, *self.VERIFY).out)
+
+
+class WordForWord(InFolder):
+    maxDiff = None
+    SENT = ("[system]", "    Name the topic.", "[user]", "    Query: Where is my card?")
+
+    def told(self, suite, *flags):
+        """The lines of the case's transcript in the terminal."""
+        out = self.cli((0, 2), "run", save(suite), "--case", "q", *flags).out
+        return out[out.index("===") :].partition("\n\n")[0].splitlines()
+
+    def labels(self, suite, *flags):
+        return [line[1:-1] for line in self.told(suite, *flags) if line.startswith("[")]
+
+    def test_a_later_turn_repeats_neither_the_prompt_nor_the_tools(self):
+        later = {"task": "Loan?", "expect": {"equals": "loan"}, "reply": {"text": "no"}}
+        case = {"reply": {"text": "card"}, "follow_ups": [later]}
+        self.assertEqual(
+            self.told(own_suite(case=case, tools=[{"name": "go"}]))[:-1],
+            [
+                *("=== q under v1: FAIL", "[Turn 1]", *self.SENT, "[tools offered: go]"),
+                *("[scripted reply]", "    card"),
+                *("[check equals: passed]", '    expected: "card"'),
+                *("[Turn 2]", "[earlier turns sent again: 1]", "[user]", "    Loan?"),
+                *("[scripted reply]", "    no", "[check equals: failed (rubric:equals)]"),
+                *('    expected: "loan"', "    got: the reply above"),
+            ],
+        )
+
+    def test_a_refused_prompt_shows_its_input_and_no_message(self):
+        self.assertEqual(
+            self.told(own_suite(budget=1, case={"reply": {"text": "card"}}))[1:-1],
+            [
+                "[input, not sent to the model]",
+                "    Query: Where is my card?",
+                "[failed: context_over_budget]",
+            ],
+        )
+
+    def test_a_reply_is_labelled_by_how_it_ended(self):
+        for reply, label in [
+            ({"text": "ca"}, "scripted reply"),
+            ({"text": " "}, "scripted reply with no text"),
+            (
+                {"text": "ca", "stop_reason": "length"},
+                'scripted reply, which stopped with "length"',
+            ),
+            ({"text": "", "stop_reason": "length"}, 'scripted reply, which stopped with "length"'),
+        ]:
+            self.assertEqual(self.labels(own_suite(case={"reply": reply}))[2], label)
+
+    def test_only_an_allowed_call_shows_a_result_that_was_not_sent(self):
+        made = [{"name": "go", "arguments": {"a": 1}}, {"name": "no", "arguments": {}}]
+        case = {"reply": {"text": "card", "tool_calls": made}, "results": {"go": ["R"]}}
+        self.assertEqual(
+            self.told(own_suite(case=case, tools=[{"name": "go"}]))[8:15],
+            [
+                "[call to go: allowed]",
+                '    arguments: {"a": 1}',
+                "    result, not sent to the model: R",
+                "[call to no: denied (tool_unknown)]",
+                "    arguments: {}",
+                "    The registry has no such tool. Register it, or correct the prompt.",
+                "[failed: tool_unknown:no]",
+            ],
+        )
+
+    def test_a_reply_that_only_calls_tools_is_told_by_its_calls(self):
+        with Server(first=agent_answers()) as server:
+            labels = self.labels(agent_suite(), *server.flags)
+        self.assertEqual(
+            labels[2:9],
+            [
+                *("tools offered: find", "reasoning", "call to find: allowed"),
+                "call to pay: denied (tool_not_allowed)",
+                *("reply", "retry: the lab asked again", "reply"),
+            ],
+        )
+
+    def test_usefulness_is_told_and_fails_nothing(self):
+        for text, word in [("card", "yes"), ("loan", "no")]:
+            case = {"expect": {"never": ["ZZ"]}, "useful": {"equals": "card"}}
+            lines = self.told(own_suite(case=case | {"reply": {"text": text}}))
+            self.assertEqual(lines[0], "=== q under v1: pass")
+            self.assertEqual(lines[9], f"[check equals (was the answer still useful?): {word}]")
+
+    def test_an_expected_finding_is_told_with_its_place_in_the_schema(self):
+        case = {"expect": {"findings": ["schema:topic"]}, "reply": {"text": '{"topic": 1}'}}
+        self.assertEqual(
+            self.told(own_suite(TOPIC, case))[7:10],
+            [
+                "[does not match the schema]",
+                '    topic: 1 must be of type "string"',
+                "[finding that does not fail this case: schema:topic]",
+            ],
+        )
+
+    def test_the_summary_quotes_the_first_turn_that_failed(self):
+        for texts, quoted in [("A B C", "B"), ("A b C", "C")]:
+            first, *later = (
+                {
+                    "expect": {"equals": wanted},
+                    "reply": {"text": text if text == wanted else text * 3},
+                }
+                for text, wanted in zip(texts.split(), ("A", "b", "c"), strict=True)
+            )
+            case = first | {"follow_ups": [each | {"task": "More?"} for each in later]}
+            out = self.cli(2, "run", save(own_suite(case=case)), "--keep-text").out
+            self.assertEqual(re.findall(r"got: +(.*)", out), [quoted * 3])
+
+    def test_the_page_names_what_was_left_out_even_if_no_text_is_kept(self):
+        save(make_suite(case={"parts+": [state("Old.", expires_at="2020-01-01")]}))
+        for flags in ([], ["--keep-text"]):
+            self.cli(0, "run", "suite.json", "--out", "o", *flags)
+            page = Path("o/report.html").read_text("utf-8")
+            self.assertIn("<b>left out of the context</b><pre>\nexpired:2:evidence</pre>", page)
+
+    def test_a_call_tells_how_it_went_wrong(self):
+        tool = {"name": "go", "parameters": {"properties": {"a": {"type": "integer"}}}}
+
+        def calling(arguments, **more):
+            reply = {"text": "card", "tool_calls": [{"name": "go", "arguments": arguments}]}
+            return own_suite(case={"reply": reply, **more}, tools=[tool])
+
+        label = self.labels(calling({}, faults={"go": ["timeout"]}))[4]
+        self.assertEqual(label, "call to go: allowed, with the outcome timeout")
+        self.assertIn('    a: "x" must be of type "integer"', self.told(calling({"a": "x"})))
+        call = {"id": "c", "type": "function", "function": {"name": "go", "arguments": '{"a": '}}
+        with Server(first=[completion("card", "tool_calls", tool_calls=[call])]) as server:
+            lines = self.told(own_suite(tools=[tool]), *server.flags)
+        self.assertIn('    arguments: {"a":', lines)
+
+    def test_a_reply_that_fits_its_schema_has_no_word_about_it(self):
+        case = {"expect": {"output": {"topic": "a"}}, "reply": {"text": '{"topic": "a"}'}}
+        labels = self.labels(own_suite(TOPIC, case))
+        self.assertEqual(labels[2:], ["scripted reply", "check output: passed"])
+
+    def test_a_judged_case_says_so_and_gives_the_reason(self):
+        with Server(lambda body: completion('{"reason": "It greets.", "pass": true}')) as server:
+            lines = self.told(own_suite(case={"expect": {"judge": "It is kind."}}), *server.flags)
+        self.assertEqual(lines[0], "=== q under v1: pass (model-judged)")
+        self.assertRegex(lines[-1], "^    reason: .*It greets")
+
+    def test_a_python_check_shows_its_scores(self):
+        checks = save(b'def f(output, case): return {"pass": True, "scores": {"n": 2}}', "c.py")
+        suite = own_suite(case={"expect": {"check": "f"}, "reply": {"text": "card"}})
+        self.assertEqual(self.told(suite, "--checks", checks)[-1], "    score n: 2")
+
+    def test_a_case_that_wavers_says_how_many_repeats_passed(self):
+        with Server(first=[completion(text) for text in ("card", "loan", "card")]) as server:
+            labels = self.labels(own_suite(repeats=3), *server.flags)
+        self.assertEqual(labels[0], "This is the first repeat that failed; 2 passed.")
