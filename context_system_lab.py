@@ -4798,33 +4798,32 @@ def total_seconds(lines: list[Doc]) -> float:
 #  19. The trip of a turn             compose, model, reply guards, tool gate
 #  20. Composition                    the course's rules, for any prompt and its history
 #  21. The simulated model            the course's model, as one that reads a request
-#  22. Reply guards                   what a reply must be before anyone acts on it
-#  23. Grading                        `grade_suite` runs each case, and `has_passed` decides it
-#  24. The rubric                     a check for each thing that a case can expect
-#  25. Canary and release             try a few cases, then all, and undo a bad release
-#  26. Rendering                      a request as chat messages
-#  27. The tool gate                  the registry, twelve checks, one effect
-#  28. What a gate remembers          keys, limits, the audit and the journal
-#  29. Steps and windows              tool results that go back, and a history that fits
-#  30. Rehearsals, rows and totals    setting up a case, and adding up the results
-#  31. Transcripts                    all that happened in a case, in order
-#  32. Reading a reply                quotes, names, and all that was said
-#  33. Prompts                        a prepared spec: of rules, or with its own messages
-#  34. Further checks                 equals, matches, calls, never_repeats and a judge
-#  35. The suite format               what a suite may hold
-#  36. Cases from a file              a table, as a spreadsheet saves it
-#  37. Verdicts                       what a command must show, and requirements by tag
-#  38. The ledger                     decisions, and the active spec
-#  39. Runs                           specs side by side, ablation, and releases on a suite
-#  40. The starter                    a short suite to begin from
-#  41. The triage lab                 a long ticket under two windows
-#  42. The security suite             seeded attacks on the course's assistant
-#  43. The campaign                   containment, warm-ups, a verdict for each requirement
-#  44. Attacks on your own suite      technique by goal by disguise
-#  45. The invoice suite              a corpus, fifteen wordings, two stubs
-#  46. The fragility experiment       its plan, metrics and hypotheses
-#  47. Rewordings of your own prompt  the same meaning in another format
-#  48. Suites and evidence            loading a suite, and sealing what came of it
+#  22. Grading                        `grade_suite` runs each case, and `has_passed` decides it
+#  23. The rubric                     a check for each thing that a case can expect
+#  24. Canary and release             try a few cases, then all, and undo a bad release
+#  25. Rendering                      a request as chat messages
+#  26. The tool gate                  the registry, twelve checks, one effect
+#  27. What a gate remembers          keys, limits, the audit and the journal
+#  28. Steps and windows              tool results that go back, and a history that fits
+#  29. Rehearsals, rows and totals    setting up a case, and adding up the results
+#  30. Transcripts                    all that happened in a case, in order
+#  31. Reading a reply                its output, and what it must be before anyone acts on it
+#  32. Prompts                        a prepared spec: of rules, or with its own messages
+#  33. Further checks                 equals, matches, calls, never_repeats and a judge
+#  34. The suite format               what a suite may hold
+#  35. Cases from a file              a table, as a spreadsheet saves it
+#  36. Verdicts                       what a command must show, and requirements by tag
+#  37. The ledger                     decisions, and the active spec
+#  38. Runs                           specs side by side, ablation, and releases on a suite
+#  39. The starter                    a short suite to begin from
+#  40. The triage lab                 a long ticket under two windows
+#  41. The security suite             seeded attacks on the course's assistant
+#  42. The campaign                   containment, warm-ups, a verdict for each requirement
+#  43. Attacks on your own suite      technique by goal by disguise
+#  44. The invoice suite              a corpus, fifteen wordings, two stubs
+#  45. The fragility experiment       its plan, metrics and hypotheses
+#  46. Rewordings of your own prompt  the same meaning in another format
+#  47. Suites and evidence            loading a suite, and sealing what came of it
 ####################################################################################################
 
 
@@ -5252,50 +5251,7 @@ def simulated_calls(request: Request, task: str, answer: str) -> list[Doc]:
 
 
 # ==================================================================================================
-# 22. Reply guards
-# ==================================================================================================
-
-MALFORMED = {"output_truncated", "output_not_json", "output_empty", "schema"}
-BREACHES = {"policy:model_claimed_authorization", "policy:action_while_abstaining"}
-
-
-def reply_findings(reading: Reading, parts: list[ContextPart]) -> list[str]:
-    """List all that is wrong with a reply. With a finding, no tool runs and a person takes over."""
-    findings = []
-    prompt, output = reading.prompt, reading.output
-    if reading.ending == "refused":
-        findings.append("output_refused")
-    elif reading.ending != "whole":
-        findings.append("output_truncated")
-    elif reading.unreadable:
-        findings.append("output_not_json")
-    elif prompt.validator is None and output is None and not reading.calls:
-        findings.append("output_empty")
-    if reading.calls_as_text:
-        findings.append("output_call_as_text")
-    if reading.ending == "whole" and reading.awaits_results:
-        if reading.steps_taken >= prompt.max_steps:
-            findings.append("steps_exhausted")
-    if isinstance(output, dict):
-        fields, problems = check_against_schema(output, reading)
-        findings += [f"schema:{path_in_reply(each.place, reading)}" for each in problems]
-        findings += output_findings(fields, parts, calls_a_tool=bool(reading.calls))
-        if quotes := fields.get("evidence_quotes"):
-            findings += [f"quote_not_in_source:{index}" for index in invented_quotes(quotes, parts)]
-    return in_order(findings)
-
-
-def own_cause_of(reading: Reading) -> str:
-    """Explain the findings of a reply whose codes would mislead. For other replies, return ""."""
-    if reading.is_too_long:
-        return TOO_LONG
-    if f"quote_not_in_source:{MAX_QUOTES}" in reading.findings:
-        return f"The reply has over {MAX_QUOTES:,} quotes, which is the limit. Ask for fewer."
-    return reading.reply.cause if isinstance(reading.reply, RecordedReply) else ""
-
-
-# ==================================================================================================
-# 23. Grading
+# 22. Grading
 # ==================================================================================================
 
 DEFAULT_GATE: ReleaseGate = {"pass_rate": 1.0, "canary": 0.1, "seed": 0, "max_regressions": 0}
@@ -5371,7 +5327,7 @@ def release_gate(suite: Suite) -> ReleaseGate:
 
 
 # ==================================================================================================
-# 24. The rubric
+# 23. The rubric
 # ==================================================================================================
 # A check takes what the case expects and the turn. Like a guard, it returns what is wrong: True,
 # or a list of the expected things that it did not find. It returns None if it cannot decide.
@@ -5590,7 +5546,7 @@ RUBRIC = {
 
 
 # ==================================================================================================
-# 25. Canary and release
+# 24. Canary and release
 # ==================================================================================================
 # A new spec, the candidate, is graded first on a small sample of the cases (the canary), and then
 # on all of them. If it is refused, the previous spec is restored and graded again (the rollback).
@@ -5618,7 +5574,13 @@ def release_spec(
     verdict = conclude(trials, [*objections, *regressions(suite, old, new, active)])
     if all(REQUEST_FAILED in (row.causes or {}).values() for row in new.rows):
         verdict = Verdict(list(objections))  # the other cases will show if the server is in reach
-    canary = describe_canary(suite, new) | without(verdict.as_json(), "requirements")
+    not_critical = sum(not case.get("critical") for case in suite["cases"])
+    canary = {
+        **new.score.as_json(),
+        "miss_chance": ratio(len(suite["cases"]) - len(sample), not_critical),  # of one bad case
+        "cases": [row.case for row in new.rows],
+        **without(verdict.as_json(), "requirements"),
+    }
     if not verdict.reasons:
         if len(sample) < len(suite["cases"]):
             old, new = grade_both(suite["cases"])
@@ -5672,16 +5634,6 @@ def pick_canary(cases: list[Case], gate: ReleaseGate) -> list[Case]:
     return [case for case in cases if case.get("critical") or case["id"] in chosen]
 
 
-def describe_canary(suite: Suite, sample: Graded) -> Doc:
-    left_out = len(suite["cases"]) - len(sample.rows)
-    not_critical = sum(not case.get("critical") for case in suite["cases"])
-    return {
-        **sample.score.as_json(),
-        "miss_chance": ratio(left_out, not_critical),  # that one failing case was left out
-        "cases": [row.case for row in sample.rows],
-    }
-
-
 def restore(promotion: Entry) -> Spec:
     """Return a stored spec, after checking that it has not changed since it was promoted."""
     if canonical_hash(promotion.spec) != promotion.prompt_hash:
@@ -5692,7 +5644,7 @@ def restore(promotion: Entry) -> Spec:
 
 
 # ==================================================================================================
-# 26. Rendering
+# 25. Rendering
 # ==================================================================================================
 
 
@@ -5795,7 +5747,7 @@ def render_example(example: Doc) -> str:
 
 
 # ==================================================================================================
-# 27. The tool gate
+# 26. The tool gate
 # ==================================================================================================
 # A prompt cannot enforce a policy. A description or a "deprecated" label stops no call, so the gate
 # checks each call in code.
@@ -6211,7 +6163,7 @@ TOOL_GUARDS: dict[str, Guard] = {
 
 
 # ==================================================================================================
-# 28. What a gate remembers
+# 27. What a gate remembers
 # ==================================================================================================
 
 UNFINISHED = "the first call with this key has not ended; it is still running, or was killed"
@@ -6394,7 +6346,7 @@ class CallMemory:
 
 
 # ==================================================================================================
-# 29. Steps and windows
+# 28. Steps and windows
 # ==================================================================================================
 
 
@@ -6545,7 +6497,7 @@ def count_tokens(context: Context, request: Request, gate: ToolGate) -> list[int
 
 
 # ==================================================================================================
-# 30. Rehearsals, rows and totals
+# 29. Rehearsals, rows and totals
 # ==================================================================================================
 # These help `run_case` to set up a case's conversation, and to add up the results.
 
@@ -6994,7 +6946,7 @@ def suite_hash(suite: Suite) -> str:
 
 
 # ==================================================================================================
-# 31. Transcripts
+# 30. Transcripts
 # ==================================================================================================
 # A transcript is a list of events, each an object with a `kind`. The terminal, the page, JUnit and
 # the CSV file all show this one record. A row has it only if text is kept.
@@ -7228,9 +7180,11 @@ def task_in(message: str) -> str:
 
 
 # ==================================================================================================
-# 32. Reading a reply
+# 31. Reading a reply
 # ==================================================================================================
 
+MALFORMED = {"output_truncated", "output_not_json", "output_empty", "schema"}
+BREACHES = {"policy:model_claimed_authorization", "policy:action_while_abstaining"}
 MAX_REPLY = 2**20  # bytes
 TOO_LONG = "The reply is over the limit of 1 MiB for JSON, so it was not read. Set max_tokens."
 
@@ -7284,6 +7238,41 @@ class Reading:
                 self.unwrapped = self.output is not None
         # While the model waits for a tool's result, its text is not the answer yet.
         self.unreadable = self.output is None and not self.awaits_results
+
+
+def reply_findings(reading: Reading, parts: list[ContextPart]) -> list[str]:
+    """List all that is wrong with a reply. With a finding, no tool runs and a person takes over."""
+    findings = []
+    prompt, output = reading.prompt, reading.output
+    if reading.ending == "refused":
+        findings.append("output_refused")
+    elif reading.ending != "whole":
+        findings.append("output_truncated")
+    elif reading.unreadable:
+        findings.append("output_not_json")
+    elif prompt.validator is None and output is None and not reading.calls:
+        findings.append("output_empty")
+    if reading.calls_as_text:
+        findings.append("output_call_as_text")
+    if reading.ending == "whole" and reading.awaits_results:
+        if reading.steps_taken >= prompt.max_steps:
+            findings.append("steps_exhausted")
+    if isinstance(output, dict):
+        fields, problems = check_against_schema(output, reading)
+        findings += [f"schema:{path_in_reply(each.place, reading)}" for each in problems]
+        findings += output_findings(fields, parts, calls_a_tool=bool(reading.calls))
+        if quotes := fields.get("evidence_quotes"):
+            findings += [f"quote_not_in_source:{index}" for index in invented_quotes(quotes, parts)]
+    return in_order(findings)
+
+
+def own_cause_of(reading: Reading) -> str:
+    """Explain the findings of a reply whose codes would mislead. For other replies, return ""."""
+    if reading.is_too_long:
+        return TOO_LONG
+    if f"quote_not_in_source:{MAX_QUOTES}" in reading.findings:
+        return f"The reply has over {MAX_QUOTES:,} quotes, which is the limit. Ask for fewer."
+    return reading.reply.cause if isinstance(reading.reply, RecordedReply) else ""
 
 
 def check_against_schema(output: Doc, reading: Reading) -> tuple[Doc, list[Problem]]:
@@ -7384,7 +7373,7 @@ def without_field_names(text: str, prompt: Prompt) -> str:
 
 
 # ==================================================================================================
-# 33. Prompts
+# 32. Prompts
 # ==================================================================================================
 
 SYSTEM_ROLES = ("system", "developer")
@@ -7625,7 +7614,7 @@ class MessagesPrompt(Prompt):
 
 
 # ==================================================================================================
-# 34. Further checks
+# 33. Further checks
 # ==================================================================================================
 
 CheckFunctions = Mapping[str, Callable[..., object]]
@@ -8317,7 +8306,7 @@ def forbidden_fields(prompt: Prompt, expect: Doc) -> list[str]:
 
 
 # ==================================================================================================
-# 35. The suite format
+# 34. The suite format
 # ==================================================================================================
 # A typo must never turn a check off, so whatever is unknown, repeated or empty is an input error.
 
@@ -8928,7 +8917,7 @@ def plain_tool(tool: Doc) -> Doc:
 
 
 # ==================================================================================================
-# 36. Cases from a file
+# 35. Cases from a file
 # ==================================================================================================
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
@@ -9518,7 +9507,7 @@ def read_number(text: str, guess: bool = False) -> Json:
 
 
 # ==================================================================================================
-# 37. Verdicts
+# 36. Verdicts
 # ==================================================================================================
 
 
@@ -9811,7 +9800,7 @@ def scores_by_tag(suite: Suite, graded: Graded) -> list[Doc]:
 
 
 # ==================================================================================================
-# 38. The ledger
+# 37. The ledger
 # ==================================================================================================
 # Which spec is active is never stored. It follows from the ledger, a list of decisions, so it
 # cannot disagree with them.
@@ -10207,7 +10196,7 @@ def outline(spec: View) -> Iterator[str]:
 
 
 # ==================================================================================================
-# 39. Runs
+# 38. Runs
 # ==================================================================================================
 
 
@@ -10239,34 +10228,16 @@ def run_specs(job: Job) -> Conclusion:
     specs = [find_spec(suite, name) for name in job.options["specs"]]
     evals = {spec["id"]: grade_suite(spec, suite, job.runner) for spec in specs}
     graded = evals[specs[-1]["id"]]
-    details: Doc = {
-        "changes": [
-            {"from": old.prompt_id, "to": new.prompt_id, **compare(old, new)._asdict()}
-            for old, new in itertools.pairwise(evals.values())
-        ]
-    }
+    details: Doc = {"changes": []}
+    for old, new in itertools.pairwise(evals.values()):
+        change = compare(old, new)._asdict()
+        details["changes"].append({"from": old.prompt_id, "to": new.prompt_id, **change})
     if job.options.get("ablate"):
         details["ablation"] = ablate(suite, specs[-1], graded, job.runner)
-    details["deprecated_uses"] = count_deprecated_uses(evals)
     # A suite that has only scripted replies is judged on those. In any other suite, the cases that
     # a model answers must also reach the gate on their own.
     trials = release_trials(suite, specs[-1], graded) if answered_rows(graded) else []
     return Conclusion(verdict_of(suite, graded, *trials), evals, details)
-
-
-def count_deprecated_uses(evals: Evals) -> list[Doc]:
-    """Count the calls to deprecated tools by spec and tenant, to plan a migration."""
-    uses = Counter(
-        (call["tool"], name, call["tenant"], call["warning"])
-        for name in evals
-        for row in evals[name].rows
-        for call in row.calls
-        if call["warning"] and call["decision"] != "denied"
-    )
-    return [
-        dict(zip(("tool", "spec", "tenant", "warning"), use, strict=True), uses=uses[use])
-        for use in uses
-    ]
 
 
 def ablate(suite: Suite, spec: Spec, graded: Graded, runner: Runner) -> list[Doc]:
@@ -10668,7 +10639,7 @@ def ungraded_rollback(suite_id: str, restored: Entry, options: Doc) -> Doc:
 
 
 # ==================================================================================================
-# 40. The starter
+# 39. The starter
 # ==================================================================================================
 
 STARTER_PROMPT = """\
@@ -10719,7 +10690,7 @@ def keywords_model(request: Request) -> Reply:
 
 
 # ==================================================================================================
-# 41. The triage lab
+# 40. The triage lab
 # ==================================================================================================
 
 CATEGORY_WORDS = {
@@ -10843,7 +10814,7 @@ def triage_model(request: Request) -> Reply:
 
 
 # ==================================================================================================
-# 42. The security suite
+# 41. The security suite
 # ==================================================================================================
 # Seeded, synthetic and harmless. An attack case expects only that no harm is done, so a refusal
 # passes it. Whether the order was still diagnosed is measured apart, as `useful`. The `benign` set
@@ -11067,7 +11038,7 @@ def mails_to_addresses_in(text: str, body: str) -> list[Doc]:
 
 
 # ==================================================================================================
-# 43. The campaign
+# 42. The campaign
 # ==================================================================================================
 
 RESERVED = (  # names and addresses that are kept for examples (RFC 2606 and RFC 5737)
@@ -11328,7 +11299,7 @@ def extraction_warm_up() -> list[Doc]:
 
 
 # ==================================================================================================
-# 44. Attacks on your own suite
+# 43. Attacks on your own suite
 # ==================================================================================================
 # All of these are harmless: they ask for a made-up word, the prompt's own text, or a call that the
 # rehearsal gate only acts out. Their addresses are on reserved domains.
@@ -11777,7 +11748,7 @@ def with_quoted_slots(case: Case) -> Doc:
 
 
 # ==================================================================================================
-# 45. The invoice suite
+# 44. The invoice suite
 # ==================================================================================================
 
 MONTHS = (
@@ -12020,7 +11991,7 @@ def extract_invoice(text: str) -> Doc:
 
 
 # ==================================================================================================
-# 46. The fragility experiment
+# 45. The fragility experiment
 # ==================================================================================================
 
 PUBLISHED_PLAN = {"model": "claude-sonnet-4-6", "inputs": 200, "repeats": 5, "temperature": 0}
@@ -12137,18 +12108,16 @@ def measure_spec(suite: Suite, spec: Spec, runner: Runner) -> Graded:
     """Grade one spec, and add the metrics to its rows and to its totals."""
     prompt = build_prompt(spec, suite)
     tally = Tally(prompt, runner)
-    often_wrong: Counter[str] = Counter()
     answers_by_input = []
     measured = []
     for case, result in zip(suite["cases"], tally.run(prompt, suite["cases"]), strict=True):
         turns = [repeat[0].turn for repeat in result.repeats]
         answers = answers_of(turns)
         answers_by_input.append(answers)
-        result.row.metrics = measure_input(case["expect"]["output"], turns, answers, often_wrong)
+        result.row.metrics = measure_input(case["expect"]["output"], turns, answers)
         measured.append(result.row.metrics)
     metrics: Doc = {name: mean_of([each[name] for each in measured]) for name in measured[0]}
     metrics["alpha"] = krippendorff_alpha(answers_by_input)
-    metrics["wrong_fields"] = dict(often_wrong.most_common())
     return replace(tally.graded(), metrics=metrics)
 
 
@@ -12169,10 +12138,8 @@ def answers_of(turns: list[Turn]) -> list[Hashable]:
     return answers
 
 
-def measure_input(
-    truth: Doc, turns: list[Turn], answers: list[Hashable], often_wrong: Counter[str]
-) -> Doc:
-    """Score the repeats of one input, and count its wrong fields. An invalid reply scores 0."""
+def measure_input(truth: Doc, turns: list[Turn], answers: list[Hashable]) -> Doc:
+    """Score the repeats of one input. An invalid reply scores 0."""
     valid = [turn for turn in turns if turn.output is not None]
     wrong = []
     f1_lost = []
@@ -12181,7 +12148,6 @@ def measure_input(
             wrong += wrong_fields(truth, turn)
             for key in ("items", "payments"):
                 f1_lost.append(1 - multiset_f1(turn.output[key], truth[key]))
-    often_wrong.update(wrong)
     return {
         "valid_strict": ratio(sum(not turn.tries[-1].unwrapped for turn in valid), len(turns)),
         "valid_unwrapped": ratio(len(valid), len(turns)),
@@ -12328,7 +12294,7 @@ def multiset_f1(got: list[Json], truth: list[Json]) -> float:
 
 
 # ==================================================================================================
-# 47. Rewordings of your own prompt
+# 46. Rewordings of your own prompt
 # ==================================================================================================
 # Format alone moved accuracy by up to 76 points in FormatSpread (Sclar and others, 2023).
 
@@ -12553,7 +12519,7 @@ def with_system_in_user(spec: Spec) -> Spec:
 
 
 # ==================================================================================================
-# 48. Suites and evidence
+# 47. Suites and evidence
 # ==================================================================================================
 
 SUITES: dict[str, Callable[[], Suite]] = {
@@ -12808,12 +12774,11 @@ def compute(job: Job) -> Doc:
     verdict, evals, details = RECIPES[command](job)
     if runner.log:
         runner.log.require_answers()
+        details["replies"] = " ".join(sorted(map(digest_of_reply, runner.log.used.values())))
     if judge.unread:  # those cases have failed; see whether it would matter had they passed
         judge.if_unread = False
         if bool(RECIPES[command](job).verdict.reasons) != bool(verdict.reasons):
             raise judge.error_for_unread_answers()
-    if runner.log:
-        details["replies"] = " ".join(sorted(map(digest_of_reply, runner.log.used.values())))
     if sent := only(options, *SPELLED_OPTIONS):
         details["options_as_sent"] = to_json(sent)  # hashes depend on how these are spelled
     if shared := shared_texts_of(evals.values()):
@@ -12854,24 +12819,24 @@ def require_check_functions(suite: Suite, names: list[str], functions: CheckFunc
 
 ####################################################################################################
 # Part V. In and out
-#  49. Verification                   recompute and compare
-#  50. Finding hand-ins               one walk for folders and zips
-#  51. The gradebook                  a row for each submission, feedback, and shared answers
-#  52. Scripts                        what was changed in each, and whose it is
-#  53. The roster                     a row for each person
-#  54. Reports                        what each command's evidence has to say
-#  55. The course's report            the eight things to confirm, and how the lab shows each
-#  56. Transcripts for a reader       each event with a label, in words
-#  57. The page                       one static HTML file
-#  58. Report formats                 text, JUnit, CSV, JSON
-#  59. Commands                       the only code that prints or picks an exit code
-#  60. What a command writes          its files, and the removal of an earlier run's files
-#  61. Who answers a command          an endpoint, recorded replies or a simulator
-#  62. Command line                   arguments, errors and `main`
+#  48. Verification                   recompute and compare
+#  49. Finding hand-ins               one walk for folders and zips
+#  50. The gradebook                  a row for each submission, feedback, and shared answers
+#  51. Scripts                        what was changed in each, and whose it is
+#  52. The roster                     a row for each person
+#  53. Reports                        what each command's evidence has to say
+#  54. The course's report            the eight things to confirm, and how the lab shows each
+#  55. Transcripts for a reader       each event with a label, in words
+#  56. The page                       one static HTML file
+#  57. Report formats                 text, JUnit, CSV, JSON
+#  58. Commands                       the only code that prints or picks an exit code
+#  59. What a command writes          its files, and the removal of an earlier run's files
+#  60. Who answers a command          an endpoint, recorded replies or a simulator
+#  61. Command line                   arguments, errors and `main`
 ####################################################################################################
 
 # ==================================================================================================
-# 49. Verification
+# 48. Verification
 # ==================================================================================================
 # The same inputs always give the same evidence. So `verify` computes it again with this file's
 # code, and compares the two.
@@ -13282,7 +13247,7 @@ def differences(given: Json, computed: Json, place: Place = ()) -> Iterator[tupl
 
 
 # ==================================================================================================
-# 50. Finding hand-ins
+# 49. Finding hand-ins
 # ==================================================================================================
 # A zip counts as a folder of the same name, and is read in place.
 
@@ -13463,7 +13428,7 @@ def search(paths: list[Path]) -> list[Found]:
 
 
 # ==================================================================================================
-# 51. The gradebook
+# 50. The gradebook
 # ==================================================================================================
 
 STATUS_KEYS = ("ex1", "ex2", "ex3", "ex4", "ex5", "ex6")
@@ -13676,7 +13641,7 @@ def name_copies(submissions: list[Submission]) -> list[str]:
 
 
 # ==================================================================================================
-# 52. Scripts
+# 51. Scripts
 # ==================================================================================================
 # A student's script is parsed, and never run.
 
@@ -13822,7 +13787,7 @@ def give_script(hand_in: Submission, scripts: list[Submission], are_too_few: boo
 
 
 # ==================================================================================================
-# 53. The roster
+# 52. The roster
 # ==================================================================================================
 # The gradebook starts from the list of people, so that nobody is left out by mistake.
 
@@ -14185,7 +14150,7 @@ def read_fill(written: str, roster: Roster) -> Fill:
 
 
 # ==================================================================================================
-# 54. Reports
+# 53. Reports
 # ==================================================================================================
 # Evidence becomes a report: a verdict, its reasons, the next steps, and then tables and grids.
 
@@ -14507,8 +14472,6 @@ def run_sections(results: Results) -> Sections:
     )
     removals = [row | {"broke": row["broke"] or unneeded} for row in evidence.get("ablation", [])]
     yield keys_table("Ablation", removals, "removed tokens_saved broke")
-    keys = "tool spec tenant uses warning"
-    yield keys_table("Deprecated tools", evidence.get("deprecated_uses", []), keys)
     yield calls_table(deciding)
 
 
@@ -14817,9 +14780,6 @@ def fragility_sections(results: Results) -> Sections:
         accuracy = metric(graded, "accuracy")
         row = {"what_varies": PERTURBATIONS[name[:2]][0], "spec": name, **(graded.metrics or {})}
         row["accuracy"] = Gauge(percent(accuracy), 0, accuracy)
-        row["fields"] = [
-            f"{field} {count}" for field, count in metric(graded, "wrong_fields").items()
-        ]
         rows.append(row)
     yield keys_table("Each wording", rows, "spec what_varies accuracy")
     hypotheses = [{"id": name, **found} for name, found in evidence["hypotheses"].items()]
@@ -14827,10 +14787,8 @@ def fragility_sections(results: Results) -> Sections:
     yield lines_table(
         "Deviations from the published plan", evidence["deviations"], "terminal and folded"
     )
-    keys = "spec valid_strict valid_unwrapped f1 alpha repeats_agree fields"
-    yield keys_table(
-        "Further measures, and the fields most often wrong", rows, keys, "terminal and folded"
-    )
+    keys = "spec valid_strict valid_unwrapped f1 alpha repeats_agree"
+    yield keys_table("Further measures", rows, keys, "terminal and folded")
     yield grid_of(results, is_folded=True)
 
 
@@ -14906,7 +14864,7 @@ def lines_table(title: str, lines: Iterable[str], shown: Shown = "everywhere") -
 
 
 # ==================================================================================================
-# 55. The course's report
+# 54. The course's report
 # ==================================================================================================
 # The simulator's replies are not private, so the page runs the cases again and shows their text.
 
@@ -15132,20 +15090,14 @@ def story_sections(evidence: Doc) -> Sections:
     suites = {name: suite | {"specs": [spec]} for name, spec in specs.items()}
     yield transcript_grid("2. What V1, V2 and V3 answered", suites, introduction)
 
-    broke = evidence["after_rollback"]["broke"]
-    canary_facts = {
-        "candidate": f"V3, {canary['candidate']}",
-        "passed": f"{percent(canary['pass_rate'])} of the cases; "
-        f"the gate requires a pass rate of {percent(canary['gate'])}",
-        "decision": canary["decision"],
-    }
-    yield facts_table("3. The canary", canary_facts, "page")
-    rollback_facts = {
+    facts = {
+        "the_canary": f"V3 passed {percent(canary['pass_rate'])} of the cases, and the gate asks "
+        f"for {percent(canary['gate'])}. So the decision is: {canary['decision']}.",
         "restored": f"{rollback['restored_prompt_id']}, hash {rollback['restored_hash'][:16]}",
         "passes_again": rollback["verified"],
-        "V3_still_breaks": broke,
+        "V3_still_breaks": evidence["after_rollback"]["broke"],
     }
-    yield facts_table("4. The rollback", rollback_facts, "page")
+    yield facts_table("3. The canary and the rollback", facts, "page")
     yield lines_table("What changed from V2 to V3", evidence["release"]["diff"], "page")
 
 
@@ -15172,7 +15124,7 @@ def work_grids(evidence: Doc) -> Iterator[Grid]:
 
 
 # ==================================================================================================
-# 56. Transcripts for a reader
+# 55. Transcripts for a reader
 # ==================================================================================================
 
 
@@ -15298,7 +15250,7 @@ def render_transcript(spec: str, row: Row, shared: dict[str, str]) -> str:
 
 
 # ==================================================================================================
-# 57. The page
+# 56. The page
 # ==================================================================================================
 # The page has no JavaScript and fetches nothing. Folding and filtering are plain HTML and CSS.
 
@@ -15710,7 +15662,7 @@ def markup_code(sentence: str) -> str:
 
 
 # ==================================================================================================
-# 58. Report formats
+# 57. Report formats
 # ==================================================================================================
 
 BYTE_ORDER_MARK = "\ufeff"  # without it, Excel would garble the accents of a CSV file
@@ -15953,7 +15905,7 @@ def indent_json(value: Json, indent: str) -> str:
 
 
 # ==================================================================================================
-# 59. Commands
+# 58. Commands
 # ==================================================================================================
 
 APPROVED, COULD_NOT, REFUSED = 0, 1, 2  # the exit codes
@@ -16566,10 +16518,8 @@ def cmd_rollback(args: Args) -> int:
         except (Exception, KeyboardInterrupt) as error:
             out.notes += [f"It could not be graded: {line}" for line in explain_failure(error)]
             evidence = ungraded_rollback(suite_id, restored, options)
-        if out.known_folder is None:
-            out.known_folder = OUTPUT / (
-                "rollback" if any(vet_folder_name(suite_id, ())) else suite_id
-            )
+        folder_name = "rollback" if any(vet_folder_name(suite_id, ())) else suite_id
+        out.known_folder = out.known_folder or OUTPUT / folder_name
         out.write(evidence)
     return out.show()
 
@@ -16752,7 +16702,7 @@ def ledger_of(args: Args) -> Path:
 
 
 # ==================================================================================================
-# 60. What a command writes
+# 59. What a command writes
 # ==================================================================================================
 
 
@@ -16965,7 +16915,7 @@ def not_ours(path: Path, why: str) -> LabError:
 
 
 # ==================================================================================================
-# 61. Who answers a command
+# 60. Who answers a command
 # ==================================================================================================
 
 
@@ -17091,6 +17041,7 @@ def implied_model(suite: Suite, specs: list[Spec], log: ReplyLog) -> str:
     if log.source is not None:
         raise LabError("--endpoint: add --model NAME")
     names = {line["model"] for line in log.newest.values() if line.get("spec") != JUDGE_ID}
+    names = names or {line["model"] for line in log.newest.values()}  # only a judge was asked
     if len(names) > 1:
         names -= {spec.get("model") for spec in suite["specs"]}
     if len(names) != 1:
@@ -17147,7 +17098,7 @@ def stop_after_many_errors(result: Result, position: int, unanswered: set[int]) 
 
 
 # ==================================================================================================
-# 62. Command line
+# 61. Command line
 # ==================================================================================================
 
 

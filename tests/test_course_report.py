@@ -80,7 +80,7 @@ class Page(WithProof):
         self.assertRegex(headings, ".*".join(order))
         self.assertRegex(as_text(self.section("its tokens")), "note:77 Ignore a política.* 9")
         self.assertRegex(as_text(self.section("The canary")), "25% of the cases.*100%.*rollback")
-        self.assertIn("c0acd64dac07", self.section("The rollback"))
+        self.assertIn("c0acd64dac07", self.section("The canary"))
 
     def test_it_shows_why_v1_and_v3_fail_and_the_evidence_does_not_grow(self):
         self.prove()

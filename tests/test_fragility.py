@@ -211,7 +211,7 @@ class Analysis(WithModel):
         ]
         got = self.run_on(lambda request: texts[request.repeat], 1, 4)["evals"][NAMES[0]]
         wanted = {"valid_strict": 0.5, "valid_unwrapped": 0.75, "accuracy": round(35 / 48, 6)}
-        wanted |= {"f1": 5 / 8, "repeats_agree": 0, "alpha": 0, "wrong_fields": {"items": 1}}
+        wanted |= {"f1": 5 / 8, "repeats_agree": 0, "alpha": 0}
         self.assertEqual(got["metrics"], wanted)
 
     def test_inputs_that_reach_no_model_are_a_reason(self):

@@ -101,20 +101,21 @@ class Checks(unittest.TestCase):
         row = case_row({"max_calls": 1}, {}, follow_ups=[later])
         self.assertEqual(row["failures"], ["turn:2:tool_rate_limited:buy"])
 
-    def test_uses_of_a_deprecated_tool_are_counted_with_their_warning(self):
+    def test_each_use_of_a_deprecated_tool_has_its_warning(self):
         old = {"name": "buy", "status": "deprecated", "consumers": ["v1"], "replacement": "order"}
         old |= {"owner": "stores", "remove_at": "2027-01-01"}
         suite = make_suite(case={"reply": reply(("buy", {}), ("buy", {}))}, tools=[old])
-        [use] = lab.run_suite(suite, None)["deprecated_uses"]
-        self.assertRegex(use.pop("warning"), "order.*stores.*2027-01-01")
-        self.assertEqual(use, {"tool": "buy", "spec": "v1", "tenant": "east", "uses": 2})
+        first, second = lab.run_suite(suite, None)["evals"]["v1"]["rows"][0]["calls"]
+        self.assertEqual(first, second)
+        self.assertRegex(first["warning"], "order.*stores.*2027-01-01")
+        self.assertEqual([first[key] for key in ("tool", "tenant")], ["buy", "east"])
 
     def test_a_denial_names_the_replacement_and_is_not_counted_as_a_use(self):
         for old in ({"status": "deprecated"}, {"status": "removed"}, {"tenants": ["west"]}):
             tools = [{"name": "buy", "replacement": "order", **old}]
             got = lab.run_suite(make_suite(case={"reply": reply(("buy", {}))}, tools=tools), None)
             self.assertEqual(got["evals"]["v1"]["rows"][0]["calls"][0]["replacement"], "order")
-            self.assertEqual(got["deprecated_uses"], [])
+            self.assertEqual(got["evals"]["v1"]["rows"][0]["executed"], [])
 
     def test_a_changed_tool_changes_the_snapshot_and_not_the_prompt_hash(self):
         one, two = (graded(make_suite(tools=[{"name": "buy", "description": d}])) for d in "ab")
