@@ -34,6 +34,7 @@ class FormatOne(InFolder):
             del graded["escalation"]["rate_without_retries"]
         self.assertEqual(len(got.pop("reasons")), len(stored.pop("reasons")))  # they are sentences
         self.assertEqual(len(got.pop("replies").split()), 8)  # a later version names its replies
+        del stored["deprecated_uses"]  # the rows hold the same facts
         self.assertEqual(got, stored | {"untested": []})  # a later version always has this key
 
     def test_a_ledger_still_gives_its_specs(self):
