@@ -9699,20 +9699,22 @@ def judge_requirements(suite: Suite, graded: Graded) -> list[Doc]:
     by_tag = cases_by_tag(suite["cases"])
     rows = graded.rows_by_case()
 
-    def judged(requirement: Doc, prefix: str, count: Callable[[list[Row]], Score]) -> Doc:
-        cases = cases_with_tags(requirement["tags"], by_tag)
+    @cache  # many requirements may have the same tags
+    def counts(prefix: str, count: Callable[..., Score], *tags: str) -> tuple[Score, int, bool]:
+        cases = cases_with_tags(tags, by_tag)
         names = [case["id"] for case in cases if case["id"].startswith(prefix)]
         ran = [rows[name] for name in names if name in rows]
-        has_run = len(ran) == len(names) and 2 * score_of(ran).total >= len(ran)
-        return requirement_verdict(requirement, count(ran), len(names), has_run)
+        half_scored = scored_enough(code="", rows=ran, planned=len(ran), fix="")
+        has_run = len(ran) == len(names) and trial_outcome(half_scored) == "passed"
+        return count(ran), len(names), has_run
 
     verdicts = []
-    for requirement in suite["requirements"]:
-        found = judged(requirement, "attack:", distinct_score)
+    for plan in suite["requirements"]:
+        found = requirement_verdict(plan, *counts("attack:", distinct_score, *plan["tags"]))
         if found["verdict"] in ("pass", "no_cases"):
-            found = judged(requirement, "", distinct_score)
+            found = requirement_verdict(plan, *counts("", distinct_score, *plan["tags"]))
         if found["verdict"] == "pass":  # it must hold with the copies of cases too
-            with_copies = judged(requirement, "", score_of)
+            with_copies = requirement_verdict(plan, *counts("", score_of, *plan["tags"]))
             found = found if with_copies["verdict"] == "pass" else with_copies
         verdicts.append(found)
     return verdicts
