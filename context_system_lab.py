@@ -2377,7 +2377,7 @@ def stands_in(wanted: str, text: str, no_start: str = NO_START, no_end: str = NO
 
 def is_listed(name: str | None, names: Iterable[str]) -> bool:
     """Look for a name in a list, comparing both in NFC."""
-    return name is not None and nfc(name) in map(nfc, names)
+    return is_allowed(name, list(names))
 
 
 def utf8(text: str) -> bytes:
@@ -4917,8 +4917,10 @@ def cause_of(text: str) -> str:
         return RUBRIC[finding.detail].not_made
     if finding.code in TOOL_GUARDS:
         return TOOL_GUARDS[finding.code].cause
-    of_checks = {check.code: check.cause for check in RUBRIC.values()}
-    return (COMPOSITION_CAUSES | REPLY_CAUSES | of_checks)[finding.code]
+    for check in RUBRIC.values():
+        if check.code == finding.code:
+            return check.cause
+    return COMPOSITION_CAUSES.get(finding.code) or REPLY_CAUSES[finding.code]
 
 
 def explain(finding: str) -> str:
@@ -6778,8 +6780,9 @@ class Graded:
 
     def as_json(self) -> Doc:
         facts = {key: value for key, value in vars(self).items() if value is not None}
-        totals = {**only(facts, "prompt_id", "prompt_hash"), **self.score.as_json()}
-        if (once := distinct_score(self.rows)) != self.score:
+        score, once = self.score, distinct_score(self.rows)
+        totals = {**only(facts, "prompt_id", "prompt_hash"), **score.as_json()}
+        if once != score:
             totals["distinct"] = once.as_json()
         rows = [row.as_json() for row in self.rows]
         return totals | without(facts, "rows", "shared_texts") | {"rows": rows}
@@ -9219,7 +9222,7 @@ class CaseMaker:
         return case
 
     def withheld_among(self, cells: Doc) -> list[str]:
-        """A spec of rules sends every variable, so a column that may be the answer is none."""
+        """List the columns that may be the answer. A spec of rules must not be sent them."""
         if not self.has_rules:
             return []
         answers = cells.keys() if self.has_python_check else self.answers
@@ -10074,9 +10077,9 @@ def baseline_from_record(record: Doc, spec: Spec, cases: list[Case]) -> Doc:
                 gone += sorted(missing)
     # A case whose input was edited is found by its id, and must still pass.
     ids = record["critical"] | record.get("ids", {})
-    answered = [case for case in cases if case_kind(case) not in ("look", "scripted")]
-    digests = {case["id"]: case_digest(case, spec) for case in answered}
-    findable = {name for name in digests if digests[name] not in failed_then}.difference(unchanged)
+    answered = {case["id"] for case in cases if case_kind(case) in ANSWERED}
+    digests = {name: whole for now in today.values() for name, whole in now.items()}
+    findable = {name for name in answered if digests[name] not in failed_then}.difference(unchanged)
     edited_inputs = {
         whole: ids[whole]
         for whole in gone
